@@ -1,0 +1,1 @@
+"""Knowledge-graph embeddings for graphs too large for one machine."""

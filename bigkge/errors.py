@@ -1,0 +1,9 @@
+"""The failures that BigKGE explains in one message."""
+
+
+class BigKGEError(Exception):
+    """A failure whose message says what is wrong, where, and what to do. The command line exits with 1."""
+
+
+class UserError(BigKGEError):
+    """A mistake in the settings or the input. The command line exits with 2."""

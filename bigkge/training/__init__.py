@@ -1,0 +1,1 @@
+"""The schedule, negatives, losses, optimiser and the one training loop."""
