@@ -1,0 +1,166 @@
+"""What every model gives the trainer and the evaluator."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor, nn
+
+from bigkge.models.comparators import Comparator, Dot
+from bigkge.models.relations import Relations
+
+Side = Literal["head", "tail"]
+SIDES: tuple[Side, Side] = ("tail", "head")
+OTHER: dict[Side, Side] = {"head": "tail", "tail": "head"}
+
+# For each parameter, by name: rows of it, and the rows of an earlier model's parameter that they were copied from.
+Inherited = dict[str, tuple[Tensor, Tensor]]
+
+
+class ModelSettings(BaseModel):
+    """The config keys under `model`. A model adds its own in a subclass."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    name: str
+    dim: int = Field(256, ge=1, le=1 << 16)
+    reciprocal: bool = False
+    init_scale: float | None = Field(None, gt=0)
+
+
+class TwoStageSettings(ModelSettings):
+    first_stage_epochs: int | None = Field(None, ge=0)
+    second_stage_rate: float = Field(1.0, gt=0)
+
+
+@dataclass(frozen=True)
+class Query:
+    """All that is known of some triples but their `side`."""
+
+    vector: Tensor  # (chunks, triples, dim)
+    side: Side
+    extra: Tensor | None = None  # whatever else the model's `match` needs
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """A sample of the training triples that some entities are in."""
+
+    vectors: Tensor  # (..., neighbours, dim) the entity at each triple's other end
+    relation: Tensor  # (..., neighbours)
+    present: Tensor  # (..., neighbours) false where an entity has fewer
+
+
+class Model(nn.Module, ABC):
+    """A scoring function. It holds the relations' parameters, and is handed entity vectors.
+
+    A model implements `transform`, and picks a `comparator` or overrides `match` and `match_pairs`.
+    """
+
+    Settings: ClassVar[type[ModelSettings]] = ModelSettings
+    defaults: ClassVar[dict[str, Any]] = {}  # for the config keys under `train`
+    stages: ClassVar[tuple[str, ...]] = ()  # named only by a model that trains in two
+    first_stage_share: ClassVar[float] = 0.5
+
+    comparator: Comparator
+    stage = ""
+
+    def __init__(self, settings: ModelSettings, relations: Relations) -> None:
+        """With reciprocal relations, `relations` already holds them, as its second half."""
+        super().__init__()
+        self.settings = settings
+        self.dim = settings.dim
+        self.relations = len(relations)
+        self.comparator = Dot()
+
+    @abstractmethod
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        """Ask for the `side` of triples, given their other entity (chunks, triples, dim) and their relation."""
+
+    def match(self, query: Query, candidates: Tensor) -> Tensor:
+        """Score every query against its chunk's candidates (chunks, candidates, dim): (chunks, triples, candidates)."""
+        return self.comparator.all_pairs(query.vector, candidates)
+
+    def match_pairs(self, query: Query, answers: Tensor) -> Tensor:
+        """Score each query against its own answer (chunks, triples, dim): (chunks, triples)."""
+        return self.comparator.pairs(query.vector, answers)
+
+    def embed(self, entities: Tensor) -> Tensor:
+        """Turn stored vectors (..., dim) into those that are scored."""
+        return entities
+
+    def orient(self, relation: Tensor, side: Side) -> tuple[Tensor, Side]:
+        """With reciprocal relations, a head is asked for as the tail of the reversed triple."""
+        if self.settings.reciprocal and side == "head":
+            return relation + self.relations // 2, "tail"
+        return relation, side
+
+    def query(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        return self.transform(anchor, *self.orient(relation, side))
+
+    @property
+    def by_relation(self) -> bool:
+        """Whether a chunk must hold one relation, as it must when a relation is a matrix or a network."""
+        return False
+
+    @property
+    def neighbours(self) -> int:
+        """How many neighbours `encode` wants for each entity. With 0 it is not called."""
+        return 0
+
+    def encode(self, entities: Tensor, role: Side, neighbours: Neighbours) -> Tensor:
+        """Add graph context to entities that stand as heads, or as tails."""
+        return entities
+
+    def match_relations(self, heads: Tensor, tails: Tensor) -> Tensor:
+        """Score entity pairs (triples, dim) under every relation: (triples, relations). Optional."""
+        raise NotImplementedError
+
+    def initialise(self, tensor: Tensor) -> Tensor:
+        """Fill entity vectors, or a parameter of the same scale, with starting values."""
+        scale = self.settings.init_scale or self.default_scale()
+        return nn.init.uniform_(tensor, -scale, scale)
+
+    def default_scale(self) -> float:
+        return 0.1
+
+    def rate_factor(self, parameter: str) -> float:
+        """What to multiply the learning rate by, for a parameter or for "entities"."""
+        if isinstance(self.settings, TwoStageSettings) and self.stage != self.stages[0]:
+            return self.settings.second_stage_rate
+        return 1.0
+
+    def max_norm(self, parameter: str) -> float | None:
+        """The radius of the ball that the rows of a parameter, or of "entities", are kept in."""
+        return None
+
+    def relation_tables(self) -> dict[str, nn.Parameter]:
+        """The parameters that have a row for each relation."""
+        return {name: p for name, p in self.named_parameters() if p.dim() > 1 and len(p) == self.relations}
+
+    def entity_size(self, entities: Tensor, power: int) -> Tensor:
+        """What regularisation shrinks: `Σ|x|²` for L2 and `Σ|x|³` for N3. (..., dim) gives (...)."""
+        return entities.abs().pow(power).sum(-1)
+
+    def relation_size(self, relation: Tensor, power: int) -> Tensor:
+        rows = [table[relation].flatten(relation.dim()) for table in self.relation_tables().values()]
+        return sum((row.abs().pow(power).sum(-1) for row in rows), torch.zeros_like(relation))
+
+    @torch.no_grad()
+    def inherit(self, earlier: "Model", source: Tensor) -> Inherited:
+        """Copy what `earlier` learned. `source` gives each relation's id there, or -1."""
+        known = torch.nonzero(source >= 0).squeeze(1)
+        theirs, inherited = dict(earlier.named_parameters()), {}
+        by_relation = self.relation_tables().keys() & earlier.relation_tables().keys()
+        for name, parameter in self.named_parameters():
+            if name in by_relation:
+                inherited[name] = known, source[known]
+            elif parameter.shape == theirs[name].shape:
+                inherited[name] = (torch.arange(len(torch.atleast_1d(parameter))),) * 2
+            else:
+                continue
+            rows, their_rows = inherited[name]
+            torch.atleast_1d(parameter)[rows] = torch.atleast_1d(theirs[name])[their_rows]
+        return inherited

@@ -1,0 +1,102 @@
+"""TransE, DistMult and ComplEx, on PyTorch-BigGraph's own operators."""
+
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from bigkge.models import kernels
+from bigkge.models.base import Model, ModelSettings, Query, Side
+from bigkge.models.comparators import L1, L2
+from bigkge.models.pbg_parts import DYNAMIC_OPERATORS
+from bigkge.models.relations import Relations
+
+BILINEAR_DEFAULTS = {"loss": "softmax", "rate": 0.1, "relation_rate": 0.1, "n3": 0.02}
+
+
+class TransESettings(ModelSettings):
+    norm: int = Field(1, ge=1, le=2)
+
+
+class TransE(Model):
+    """`−‖h + r − t‖`, in L1 or L2 (Bordes et al., NeurIPS 2013)."""
+
+    Settings: ClassVar[type[ModelSettings]] = TransESettings
+    defaults: ClassVar[dict[str, Any]] = {
+        "loss": "adversarial",
+        "margin": 6.0,
+        "rate": 0.05,
+        "relation_rate": 0.02,
+        "weights": "frequency",
+    }
+
+    def __init__(self, settings: TransESettings, relations: Relations) -> None:
+        super().__init__(settings, relations)
+        self.comparator = L1() if settings.norm == 1 else L2()
+        self.operator = DYNAMIC_OPERATORS.get_class("translation")(self.dim, self.relations)
+        self.initialise(self.operator.translations)
+
+    def default_scale(self) -> float:
+        return min(8 / self.dim, self.dim**-0.5)
+
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        return Query(self.operator(anchor, relation) if side == "tail" else -self.operator(-anchor, relation), side)
+
+
+class DistMultSettings(ModelSettings):
+    reciprocal: bool = True
+
+
+class DistMult(Model):
+    """`Σᵢ hᵢ rᵢ tᵢ` (Yang et al., ICLR 2015)."""
+
+    Settings = DistMultSettings
+    defaults: ClassVar[dict[str, Any]] = BILINEAR_DEFAULTS
+
+    def __init__(self, settings: DistMultSettings, relations: Relations) -> None:
+        super().__init__(settings, relations)
+        self.operator = DYNAMIC_OPERATORS.get_class("diagonal")(self.dim, self.relations)
+        self.initialise(self.operator.diagonals)
+
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        return Query(self.operator(anchor, relation), side)
+
+    def match_relations(self, heads: Tensor, tails: Tensor) -> Tensor:
+        return self.comparator.all_pairs((heads * tails)[None], self.operator.diagonals[None])[0]
+
+
+class ComplExSettings(ModelSettings):
+    dim: int = Field(256, ge=2, le=1 << 16, multiple_of=2)
+    reciprocal: bool = True
+
+
+class ComplEx(Model):
+    """`Re Σᵢ hᵢ rᵢ t̄ᵢ` (Trouillon et al., ICML 2016). A vector holds its real parts, then its imaginary ones."""
+
+    Settings = ComplExSettings
+    defaults: ClassVar[dict[str, Any]] = BILINEAR_DEFAULTS
+
+    def __init__(self, settings: ComplExSettings, relations: Relations) -> None:
+        super().__init__(settings, relations)
+        self.operator = DYNAMIC_OPERATORS.get_class("complex_diagonal")(self.dim, self.relations)
+        for parameter in self.operator.parameters():
+            self.initialise(parameter)
+
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        # The kernel is the operator's product in one pass; the operator's own forward and backward take some twenty.
+        real, imag = self.operator.real[relation], self.operator.imag[relation]
+        return Query(kernels.complex_product(anchor, real, imag, conjugate=side == "head"), side)
+
+    def match_relations(self, heads: Tensor, tails: Tensor) -> Tensor:
+        pairs = kernels.complex_product(tails, *heads.chunk(2, dim=-1), conjugate=True)
+        relations = torch.cat([self.operator.real, self.operator.imag], dim=-1)
+        return self.comparator.all_pairs(pairs[None], relations[None])[0]
+
+    def entity_size(self, entities: Tensor, power: int) -> Tensor:
+        return kernels.cubed_moduli(*entities.chunk(2, dim=-1)) if power == 3 else super().entity_size(entities, power)
+
+    def relation_size(self, relation: Tensor, power: int) -> Tensor:
+        if power == 3:
+            return kernels.cubed_moduli(self.operator.real[relation], self.operator.imag[relation])
+        return super().relation_size(relation, power)

@@ -1,0 +1,72 @@
+"""Similarities between queries and entities, as PyTorch-BigGraph comparators."""
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from bigkge.models import kernels
+from bigkge.models.pbg_parts import COMPARATORS, AbstractComparator
+
+
+class Comparator(AbstractComparator):
+    """A symmetric similarity. PyTorch-BigGraph asks for three sets of scores at once; our trainer asks for each."""
+
+    @abstractmethod
+    def pairs(self, queries: Tensor, answers: Tensor) -> Tensor:
+        """(..., dim) against (..., dim), row by row."""
+
+    @abstractmethod
+    def all_pairs(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        """(chunks, triples, dim) against (chunks, candidates, dim), giving (chunks, triples, candidates)."""
+
+    def prepare(self, embs: Tensor) -> Tensor:
+        return embs
+
+    def forward(self, lhs_pos: Tensor, rhs_pos: Tensor, lhs_neg: Tensor, rhs_neg: Tensor) -> tuple[Tensor, ...]:
+        return self.pairs(lhs_pos, rhs_pos), self.all_pairs(rhs_pos, lhs_neg), self.all_pairs(lhs_pos, rhs_neg)
+
+
+@COMPARATORS.register_as("l1")
+class L1(Comparator):
+    """`−‖q − c‖₁`. With a `scale` for each query, `−‖q − scale∘c‖₁` in the same pass."""
+
+    def pairs(self, queries: Tensor, answers: Tensor, scale: Tensor | None = None) -> Tensor:
+        return kernels.l1_pair_scores(queries, answers, scale)
+
+    def all_pairs(self, queries: Tensor, candidates: Tensor, scale: Tensor | None = None) -> Tensor:
+        return kernels.l1_scores(queries, candidates, scale)
+
+
+@COMPARATORS.register_as("block_l2")
+class BlockL2(Comparator):
+    """`−Σᵢ ‖qᵢ − cᵢ‖₂` over points in 3-D. A vector holds all its x, then all its y, then all its z."""
+
+    def pairs(self, queries: Tensor, answers: Tensor) -> Tensor:
+        return kernels.block_l2_pair_scores(queries, answers)
+
+    def all_pairs(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        return kernels.block_l2_scores(queries, candidates)
+
+
+class Dot(Comparator):
+    """`q · c`, equal to PyTorch-BigGraph's `dot`. With `bf16`, training multiplies in bfloat16."""
+
+    bf16 = False
+
+    def pairs(self, queries: Tensor, answers: Tensor) -> Tensor:
+        return kernels.dot_pair_scores(queries, answers)
+
+    def all_pairs(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        return kernels.dot_scores(queries, candidates, bf16=self.bf16 and self.training)
+
+
+class L2(Comparator):
+    """`−‖q − c‖₂`, equal to PyTorch-BigGraph's `l2`."""
+
+    def pairs(self, queries: Tensor, answers: Tensor) -> Tensor:
+        return -torch.linalg.vector_norm(queries - answers, dim=-1)
+
+    def all_pairs(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        lengths = queries.square().sum(-1).unsqueeze(2) + candidates.square().sum(-1).unsqueeze(1)
+        return -lengths.add(kernels.dot_scores(queries, candidates), alpha=-2).clamp_min(1e-12).sqrt()

@@ -1,0 +1,83 @@
+"""GCRot3DE: Rot3DE with attention over each entity's incoming and outgoing triples (Lu et al.)."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from bigkge.models.base import OTHER, Neighbours, Query, Side, TwoStageSettings
+from bigkge.models.relations import Relations
+from bigkge.models.rot3de import Rot3DE, Rot3DESettings
+
+
+class Attention(nn.Module):
+    """Scaled dot-product attention of an entity over its context."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.query, self.key, self.value = (nn.Parameter(torch.eye(dim)) for _ in range(3))
+
+    def forward(self, entities: Tensor, context: Tensor, present: Tensor) -> Tensor:
+        # W_K and W_V are linear, so they are applied once an entity and not once a neighbour.
+        probe = entities @ self.query.T @ self.key / math.sqrt(entities.shape[-1])  # (..., dim)
+        logits = (context @ probe.unsqueeze(-1)).squeeze(-1)  # (..., neighbours)
+        weights = logits.masked_fill(~present, torch.finfo(logits.dtype).min).softmax(-1)
+        attended = (weights.unsqueeze(-2) @ context).squeeze(-2)
+        return torch.where(present.any(-1, keepdim=True), attended, entities) @ self.value.T
+
+
+class GCRot3DESettings(Rot3DESettings, TwoStageSettings):
+    reciprocal: Literal[False] = False
+    neighbours: int = Field(8, ge=1, le=1024)
+    second_stage_rate: float = Field(0.5, gt=0)
+
+
+class GCRot3DE(Rot3DE):
+    """Minus the mean of `D(Rot⁺(h,r), t)`, `D(Rot⁻(r,t), h)`, `D(Rot⁺(h,r), in(t))` and `D(Rot⁻(r,t), out(h))`.
+
+    An encoded head is `h` beside `out(h)`, and an encoded tail is `t` beside `in(t)`.
+    """
+
+    Settings = GCRot3DESettings
+    stages = ("rot3de", "gcrot3de")
+    first_stage_share = 0.8
+    settings: GCRot3DESettings
+
+    def __init__(self, settings: GCRot3DESettings, relations: Relations) -> None:
+        super().__init__(settings, relations)
+        self.attention = nn.ModuleDict({role: Attention(self.dim) for role in OTHER})
+
+    @property
+    def neighbours(self) -> int:
+        return 0 if self.stage == "rot3de" else self.settings.neighbours
+
+    def encode(self, entities: Tensor, role: Side, neighbours: Neighbours) -> Tensor:
+        context = self.operator(neighbours.vectors, neighbours.relation, inverse=role == "head")
+        return torch.cat([entities, self.attention[role](entities, context, neighbours.present)], dim=-1)
+
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        if not self.neighbours:
+            return super().transform(anchor, relation, side)
+        plain, context = (self.operator(part, relation, inverse=side == "head") for part in anchor.chunk(2, dim=-1))
+        return Query(plain, side, context)
+
+    def match(self, query: Query, candidates: Tensor) -> Tensor:
+        return _mean_of_four(self.comparator.all_pairs, query, candidates)
+
+    def match_pairs(self, query: Query, answers: Tensor) -> Tensor:
+        return _mean_of_four(self.comparator.pairs, query, answers)
+
+    def rate_factor(self, parameter: str) -> float:
+        # A step in each of a matrix's d² entries moves its output much further than a step in a vector does.
+        return super().rate_factor(parameter) * (1 / self.dim if parameter.startswith("attention") else 1)
+
+
+def _mean_of_four(compare: Callable[[Tensor, Tensor], Tensor], query: Query, entities: Tensor) -> Tensor:
+    if query.extra is None:
+        return compare(query.vector, entities)
+    plain, context = entities.chunk(2, dim=-1)
+    # A rotation keeps distances, so the first two are equal, and the anchor's context can be rotated instead.
+    return compare(query.vector, plain) / 2 + (compare(query.vector, context) + compare(query.extra, plain)) / 4

@@ -1,0 +1,96 @@
+"""PairRE (Chao et al., ACL 2021)."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bigkge.models import kernels
+from bigkge.models.base import OTHER, Model, ModelSettings, Query, Side
+from bigkge.models.comparators import L1
+from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
+from bigkge.models.relations import Relations
+
+
+@DYNAMIC_OPERATORS.register_as("pairre")
+class PairREOperator(AbstractDynamicOperator):
+    """`x∘r`, for `x` of unit length. A model has one for heads and one for tails."""
+
+    def __init__(self, dim: int, num_operations: int) -> None:
+        super().__init__(dim, num_operations)
+        self.scales = nn.Parameter(torch.ones(num_operations, dim))
+
+    def forward(self, embeddings: Tensor, operator_idxs: Tensor) -> Tensor:
+        return embeddings * self.scales[operator_idxs]
+
+
+class Subrelations(nn.Module):
+    """Derives each relation from the most general one that it implies, times factors of at least 1.
+
+    A specific relation's distances are then never smaller than the general one's, whatever is learned.
+    """
+
+    chain: Tensor  # (relations, depth) a relation and what it implies, up to but without the root; then -1
+    root: Tensor  # (relations,)
+
+    def __init__(self, dim: int, implies: np.ndarray) -> None:
+        super().__init__()
+        chain, reached = [], np.arange(len(implies))
+        while (derived := implies[reached] >= 0).any():
+            chain.append(np.where(derived, reached, -1))
+            reached = np.where(derived, implies[reached], reached)
+        self.register_buffer("chain", torch.from_numpy(np.stack(chain, axis=1)))
+        self.register_buffer("root", torch.from_numpy(reached))
+        self.excess = nn.Parameter(torch.full((len(implies), dim), 0.1))
+
+    def factor(self, relation: Tensor) -> Tensor:
+        chain = self.chain[relation]  # (..., depth)
+        return (1 + self.excess[chain.clamp_min(0)].abs() * (chain >= 0).unsqueeze(-1)).prod(-2)
+
+
+class PairRESettings(ModelSettings):
+    rules: str | None = None
+
+
+class PairRE(Model):
+    """`−‖ĥ∘rH − t̂∘rT‖₁`, where `ĥ` and `t̂` have unit length."""
+
+    Settings = PairRESettings
+    defaults: ClassVar[dict[str, Any]] = {
+        "loss": "adversarial",
+        "margin": 6.0,
+        "rate": 0.05,
+        "relation_rate": 0.02,
+        "weights": "frequency",
+    }
+    comparator: L1
+
+    def __init__(self, settings: PairRESettings, relations: Relations) -> None:
+        super().__init__(settings, relations)
+        self.comparator = L1()
+        self.operators = nn.ModuleDict({side: PairREOperator(self.dim, self.relations) for side in OTHER})
+        for parameter in self.operators.parameters():
+            self.initialise(parameter)
+        self.rules = Subrelations(self.dim, relations.implies) if (relations.implies >= 0).any() else None
+
+    def default_scale(self) -> float:
+        return 8 / self.dim
+
+    def embed(self, entities: Tensor) -> Tensor:
+        return kernels.unit_length(entities)
+
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        root = relation if self.rules is None else self.rules.root[relation]
+        vector, scale = self.operators[OTHER[side]](anchor, root), self.operators[side].get_parameter("scales")[root]
+        if self.rules is not None:
+            factor = self.rules.factor(relation)
+            vector, scale = vector * factor, scale * factor
+        return Query(vector, side, scale)
+
+    # The candidates' operator is fused into the comparator, so no (triples, candidates, dim) tensor is made.
+    def match(self, query: Query, candidates: Tensor) -> Tensor:
+        return self.comparator.all_pairs(query.vector, candidates, query.extra)
+
+    def match_pairs(self, query: Query, answers: Tensor) -> Tensor:
+        return self.comparator.pairs(query.vector, answers, query.extra)

@@ -1,0 +1,134 @@
+"""ParamE (Che et al., AAAI 2020): a relation is the weights of a network."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bigkge.models import kernels
+from bigkge.models.base import Model, ModelSettings, Query, Side
+from bigkge.models.relations import Relations
+
+Shape = tuple[int, int]  # every weight is a matrix; a bias has one row
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """(..., inputs) times (outputs, inputs)."""
+    return kernels.dot_scores(inputs.reshape(1, -1, inputs.shape[-1]), weight[None]).view(*inputs.shape[:-1], -1)
+
+
+class Gate:
+    """`(1 − σ(W₀h)) ∘ tanh(W₁h)`."""
+
+    def __init__(self, dim: int, hidden: int | None) -> None:
+        self.width = hidden or 2 * dim
+        self.shapes: list[Shape] = [(2 * self.width, dim)]
+
+    def __call__(self, weights: Sequence[Tensor], anchors: Tensor) -> Tensor:
+        gate, value = linear(anchors, weights[0]).chunk(2, dim=-1)
+        return torch.sigmoid(-gate) * torch.tanh(value)
+
+
+class MLP:
+    """Three ReLU layers, each twice as wide as the one before."""
+
+    def __init__(self, dim: int, hidden: int | None) -> None:
+        self.width = hidden or 800
+        sizes = [dim, -(-self.width // 4), -(-self.width // 2), self.width]
+        self.shapes: list[Shape] = [shape for into, out in pairwise(sizes) for shape in ((out, into), (1, out))]
+
+    def __call__(self, weights: Sequence[Tensor], anchors: Tensor) -> Tensor:
+        for weight, bias in zip(weights[::2], weights[1::2], strict=True):
+            anchors = torch.relu(linear(anchors, weight) + bias)
+        return anchors
+
+
+class CNN:
+    """`h` as a matrix that is as square as it can be, then two 3×3 convolutions with ReLU."""
+
+    def __init__(self, dim: int, hidden: int | None) -> None:
+        rows = max(rows for rows in range(1, math.isqrt(dim) + 1) if dim % rows == 0)
+        self.grid = rows, dim // rows
+        self.padding = int(rows < 5)  # without it, so few rows would leave none
+        second = hidden or 64
+        first = -(-second // 2)
+        self.width = second * math.prod(size - 4 + 4 * self.padding for size in self.grid)
+        self.shapes: list[Shape] = [(first, 9), (1, first), (second, 9 * first), (1, second)]
+
+    def __call__(self, weights: Sequence[Tensor], anchors: Tensor) -> Tensor:
+        image = anchors.reshape(-1, 1, *self.grid)
+        for weight, bias in zip(weights[::2], weights[1::2], strict=True):
+            image = functional.conv2d(image, weight.view(len(weight), -1, 3, 3), bias[0], padding=self.padding).relu()
+        return image.flatten(1)
+
+
+NETWORKS: dict[str, type[Gate | MLP | CNN]] = {"gate": Gate, "mlp": MLP, "cnn": CNN}
+
+
+class ParamESettings(ModelSettings):
+    dim: int = Field(200, ge=1, le=4096)
+    reciprocal: Literal[True] = True
+    network: Literal["gate", "mlp", "cnn"] = "gate"
+    hidden: int | None = Field(None, ge=1, le=1 << 14)
+    input_dropout: float = Field(0.2, ge=0, lt=1)
+    dropout: float = Field(0.3, ge=0, lt=1)
+
+
+class ParamE(Model):
+    """`(W f_r(h) + b) · t`. Heads are predicted by the network of the relation's reciprocal.
+
+    The model holds only `W` and `b`. Whoever holds the networks sets `weights_of`, or calls `hidden` and `project`.
+    """
+
+    Settings = ParamESettings
+    defaults: ClassVar[dict[str, Any]] = {
+        "loss": "bce",
+        "smoothing": 0.1,
+        "rate": 0.1,
+        "relation_rate": 0.02,
+        "negatives": 1024,
+        "chunk_size": 128,
+    }
+    settings: ParamESettings
+    weights_of: Callable[[int], Sequence[Tensor]]
+
+    def __init__(self, settings: ParamESettings, relations: Relations) -> None:
+        super().__init__(settings, relations)
+        self.network = NETWORKS[settings.network](self.dim, settings.hidden)
+        self.projection = nn.Linear(self.network.width, self.dim)
+
+    @property
+    def by_relation(self) -> bool:
+        return True
+
+    def default_scale(self) -> float:
+        return 0.3
+
+    def new_weights(self, generator: torch.Generator) -> list[Tensor]:
+        return [
+            torch.zeros(shape) if shape[0] == 1 else torch.randn(shape, generator=generator) * math.sqrt(2 / shape[1])
+            for shape in self.network.shapes
+        ]
+
+    def hidden(self, weights: Sequence[Tensor], anchors: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """`f_r(h)` for (triples, dim). Dropout applies when there is a `generator` to draw it from."""
+        hidden = self.network(weights, _dropout(anchors, self.settings.input_dropout, generator))
+        return _dropout(hidden, self.settings.dropout, generator)
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, self.projection.weight) + self.projection.bias
+
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        chunks = zip(relation[:, 0].tolist(), anchor, strict=True)
+        return Query(self.project(torch.stack([self.hidden(self.weights_of(r), rows) for r, rows in chunks])), side)
+
+
+def _dropout(values: Tensor, share: float, generator: torch.Generator | None) -> Tensor:
+    if generator is None or not share:
+        return values
+    return values * torch.rand(values.shape, generator=generator, device=values.device).ge_(share).div_(1 - share)

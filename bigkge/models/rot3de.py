@@ -1,0 +1,56 @@
+"""Rot3DE: relations as rotations in 3-D (Lu et al., the GCRot3DE paper)."""
+
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from bigkge.models import kernels
+from bigkge.models.base import Model, ModelSettings, Query, Side
+from bigkge.models.comparators import BlockL2
+from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
+from bigkge.models.relations import Relations
+
+
+@DYNAMIC_OPERATORS.register_as("quaternion_rotation")
+class RotationOperator(AbstractDynamicOperator):
+    """`qᵢ xᵢ qᵢ⁻¹` for each point. A relation's row holds all its w, then x, y and z; they are scaled to unit length."""
+
+    def __init__(self, dim: int, num_operations: int) -> None:
+        super().__init__(dim, num_operations)
+        if dim % 3:
+            raise ValueError(f"quaternion_rotation needs a dimension that is a multiple of 3, not {dim}")
+        self.quaternions = nn.Parameter(torch.eye(1, 4).repeat_interleave(dim // 3, dim=1).repeat(num_operations, 1))
+
+    def forward(self, embeddings: Tensor, operator_idxs: Tensor, inverse: bool = False) -> Tensor:
+        return kernels.rotate(embeddings, self.quaternions[operator_idxs], inverse)
+
+
+class Rot3DESettings(ModelSettings):
+    dim: int = Field(240, ge=3, le=1 << 16, multiple_of=3)
+
+
+class Rot3DE(Model):
+    """`−Σᵢ ‖qᵢ hᵢ qᵢ⁻¹ − tᵢ‖₂`. A rotation keeps distances, so this is also `−Σᵢ ‖qᵢ⁻¹ tᵢ qᵢ − hᵢ‖₂`."""
+
+    Settings: ClassVar[type[ModelSettings]] = Rot3DESettings
+    defaults: ClassVar[dict[str, Any]] = {
+        "loss": "adversarial",
+        "margin": 6.0,
+        "rate": 0.05,
+        "relation_rate": 0.2,
+        "weights": "frequency",
+    }
+
+    def __init__(self, settings: ModelSettings, relations: Relations) -> None:
+        super().__init__(settings, relations)
+        self.comparator = BlockL2()
+        self.operator = RotationOperator(self.dim, self.relations)
+        nn.init.normal_(self.operator.quaternions, std=0.5)
+
+    def default_scale(self) -> float:
+        return 8 / self.dim
+
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        return Query(self.operator(anchor, relation, inverse=side == "head"), side)

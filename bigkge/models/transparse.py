@@ -1,0 +1,143 @@
+"""TranSparse (Ji et al., AAAI 2016)."""
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from bigkge.models.base import OTHER, Inherited, Model, Query, Side, TwoStageSettings
+from bigkge.models.baselines import TransE, TransESettings
+from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
+from bigkge.models.relations import Relations
+
+
+def free_entries(counts: np.ndarray, largest: int, min_sparsity: float, dim: int) -> np.ndarray:
+    """`⌊(1−θ)d²⌋` with `θ = 1 − (1−θmin)·N/max N`, and never less than the diagonal."""
+    # The small term keeps a product that should be whole, such as (1 − 0.9) × 100, from falling just short.
+    return np.maximum(np.floor((1 - min_sparsity) * counts / max(largest, 1) * dim**2 + 1e-9), dim).astype(np.int64)
+
+
+def project(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """`M x`, scaled back into the unit ball: (..., dim, dim) and (..., vectors, dim)."""
+    projected = vectors @ matrices.transpose(-1, -2)
+    return projected / torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(1)
+
+
+@DYNAMIC_OPERATORS.register_as("transparse")
+class SparseMatrixOperator(AbstractDynamicOperator):
+    """A sparse matrix for each relation, starting as the identity. Only the free entries exist, end to end.
+
+    The cells stand in one order: the diagonal, then the rest, by distance from it or at random. A relation's first
+    `free` cells are its free ones. A random pattern starts each relation at its own place among the rest.
+    """
+
+    rank: Tensor  # (dim²,) each cell's place in the order
+    shift: Tensor  # (relations,)
+    free: Tensor  # (relations,)
+    start: Tensor  # (relations,) where a relation's entries begin
+
+    def __init__(self, dim: int, num_operations: int, free: np.ndarray | None = None, structured: bool = True) -> None:
+        super().__init__(dim, num_operations)
+        self.structured = structured
+        distance = (torch.arange(dim) - torch.arange(dim).unsqueeze(1)).abs().flatten()
+        order = distance if structured else (distance > 0) * (1 + torch.randperm(dim * dim))
+        self.register_buffer("rank", order.argsort(stable=True).argsort())
+        self.register_buffer("shift", torch.randint(dim * dim, (num_operations,)))
+        self.allot(torch.full((num_operations,), dim * dim) if free is None else torch.from_numpy(free))
+
+    def allot(self, free: Tensor) -> None:
+        self.register_buffer("free", free)
+        self.register_buffer("start", free.cumsum(0) - free)
+        entries = torch.zeros(int(free.sum()))
+        entries[self.start.unsqueeze(1) + torch.arange(self.dim)] = 1
+        self.entries = nn.Parameter(entries)
+
+    def matrices(self, relation: Tensor) -> Tensor:
+        """(...) gives (..., dim, dim)."""
+        dim, relation = self.dim, relation.unsqueeze(-1)
+        rank = self.rank  # (dim²,), or (..., dim²) once shifted
+        if not self.structured:
+            rank = torch.where(rank < dim, rank, dim + (rank + self.shift[relation]) % max(dim * dim - dim, 1))
+        is_free = rank < self.free[relation]
+        places = self.start[relation] + rank * is_free
+        return (self.entries.gather(0, places.flatten()).view_as(places) * is_free).unflatten(-1, (dim, dim))
+
+    def forward(self, embeddings: Tensor, operator_idxs: Tensor) -> Tensor:
+        return project(self.matrices(operator_idxs), embeddings.unsqueeze(-2)).squeeze(-2)
+
+    def inherit(self, earlier: "SparseMatrixOperator", source: Tensor) -> tuple[Tensor, Tensor]:
+        """Take over the known relations' matrices, patterns and all. Gives their entries' places here and there."""
+        known, theirs = source >= 0, source.clamp_min(0)
+        self.rank, self.shift = earlier.rank, torch.where(known, earlier.shift[theirs], self.shift)
+        self.allot(torch.where(known, earlier.free[theirs], self.free))
+        places = torch.nonzero(known.repeat_interleave(self.free)).squeeze(1)
+        their_places = places + (earlier.start[theirs] - self.start).repeat_interleave(self.free)[places]
+        self.entries.data[places] = earlier.entries.data[their_places]
+        return places, their_places
+
+
+class TranSparseSettings(TransESettings, TwoStageSettings):
+    dim: int = Field(100, ge=1, le=1024)
+    matrices: Literal["share", "separate"] = "separate"
+    pattern: Literal["structured", "unstructured"] = "structured"
+    min_sparsity: float = Field(0.7, ge=0, le=1)
+
+
+class TranSparse(TransE):
+    """`−‖Mʰ h + r − Mᵗ t‖`, with `h`, `t`, `r`, `Mʰ h` and `Mᵗ t` in the unit ball. The first stage is TransE."""
+
+    Settings = TranSparseSettings
+    defaults: ClassVar[dict[str, Any]] = {
+        "loss": "margin",
+        "margin": 2.0,
+        "rate": 0.1,
+        "relation_rate": 0.05,
+        "weights": "bern",
+        "negatives": 64,
+    }
+    stages = ("transe", "transparse")
+
+    def __init__(self, settings: TranSparseSettings, relations: Relations) -> None:
+        super().__init__(settings, relations)
+        shared = settings.matrices == "share"
+        counts = {"shared": relations.triples} if shared else {"head": relations.heads, "tail": relations.tails}
+        largest = max(int(count.max()) for count in counts.values())
+        self.sparse = nn.ModuleDict()
+        for role, count in counts.items():
+            free = free_entries(count, largest, settings.min_sparsity, self.dim)
+            self.sparse[role] = SparseMatrixOperator(self.dim, self.relations, free, settings.pattern == "structured")
+
+    def sparse_operator(self, role: str) -> SparseMatrixOperator:
+        operator = self.sparse[role if role in self.sparse else "shared"]
+        assert isinstance(operator, SparseMatrixOperator)
+        return operator
+
+    @property
+    def by_relation(self) -> bool:
+        return self.stage != "transe"
+
+    def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
+        if not self.by_relation:
+            return super().transform(anchor, relation, side)
+        ours = self.sparse_operator(OTHER[side]).matrices(relation[:, 0])  # (chunks, dim, dim)
+        theirs = ours if "shared" in self.sparse else self.sparse_operator(side).matrices(relation[:, 0])
+        return Query(super().transform(project(ours, anchor), relation, side).vector, side, theirs)
+
+    def match(self, query: Query, candidates: Tensor) -> Tensor:
+        return super().match(query, candidates if query.extra is None else project(query.extra, candidates))
+
+    def match_pairs(self, query: Query, answers: Tensor) -> Tensor:
+        return super().match_pairs(query, answers if query.extra is None else project(query.extra, answers))
+
+    def max_norm(self, parameter: str) -> float | None:
+        return None if parameter.startswith("sparse") else 1.0
+
+    def inherit(self, earlier: Model, source: Tensor) -> Inherited:
+        assert isinstance(earlier, TranSparse)
+        inherited = super().inherit(earlier, source)
+        for role in self.sparse:
+            places = self.sparse_operator(role).inherit(earlier.sparse_operator(role), source)
+            inherited[f"sparse.{role}.entries"] = places
+        return inherited
