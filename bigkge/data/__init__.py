@@ -1,0 +1,1 @@
+"""Users' files to parquet datasets, the generator, and tables back to files."""

@@ -1,0 +1,66 @@
+"""A private DuckDB that stays within a memory budget, spills to a scratch folder and never uses the network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from bigkge.errors import UserError
+
+DEFAULT_MEMORY = 2 * 10**9
+LEAST_MEMORY = 6 * 10**8
+RESERVED = 4 * 10**8  # Python, its libraries, and the batches on their way in and out
+PER_THREAD = 25 * 10**7
+
+
+class Database:
+    """Users' text reaches SQL only as parameters and as data."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self._connection = connection
+
+    def run(self, sql: str, **parameters: object) -> list[tuple]:
+        return self._connection.execute(sql, parameters).fetchall()
+
+    def count(self, rows: str, **parameters: object) -> int:
+        return int(self.run(f"SELECT count(*) FROM {rows}", **parameters)[0][0])
+
+    def stream(self, sql: str, rows: int, **parameters: object) -> Iterator[pa.Table]:
+        with self._connection.sql(sql, params=parameters).to_arrow_reader(rows) as reader:
+            for batch in reader:
+                yield pa.Table.from_batches([batch])
+
+    def view(self, name: str, file: Path) -> None:
+        """Let SQL read a parquet file as `name`."""
+        literal = "".join(f"[{character}]" if character in "*?[" else character for character in str(file))
+        self._connection.read_parquet(literal, hive_partitioning=False, file_row_number=True).create_view(name)
+
+
+@contextmanager
+def open_database(memory: int | None, scratch: Path) -> Iterator[Database]:
+    memory = DEFAULT_MEMORY if memory is None else memory
+    if memory < LEAST_MEMORY:
+        raise UserError(f"preparing a dataset needs memory of at least {LEAST_MEMORY // 10**6}MB; raise the budget")
+    limit = int((memory - RESERVED) * 0.7)  # DuckDB's own count leaves out some of what it holds
+    settings: dict = {
+        "memory_limit": f"{limit}B",
+        "threads": max(1, min(pa.cpu_count(), limit // PER_THREAD)),
+        "temp_directory": str(scratch / "spill"),
+        "preserve_insertion_order": False,
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,
+    }
+    with duckdb.connect(config=settings) as connection:
+        connection.execute("SET enable_progress_bar = false")
+        try:
+            yield Database(connection)
+        except (duckdb.OutOfMemoryException, duckdb.IOException, OSError) as error:
+            cause = str(error).splitlines()[0]
+            if "Out of Memory" in cause:
+                raise UserError(f"this graph needs more memory than {memory / 1e9:g}GB or more disk: {cause}") from None
+            if isinstance(error, OSError):
+                raise
+            raise UserError(f"can't keep working files in {scratch.parent}: {cause}") from None

@@ -1,0 +1,131 @@
+"""A prepared dataset: its counts, its names, and its triples as ids."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigkge.data.names import Names
+from bigkge.data.parquet import data_files, open_parquet
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+FORMAT_VERSION = 1
+MANIFEST = "dataset.json"
+NAME_FILES = {"entity": "entities.parquet", "relation": "relations.parquet"}
+SPLITS = ("train", "valid", "test")
+FALSE_SPLITS = ("valid_false", "test_false")
+TRIPLE = ("head", "relation", "tail")
+NEGATIVES = ("head_negatives", "tail_negatives")
+
+
+def is_dataset(location: Location) -> bool:
+    try:
+        return (location / MANIFEST).exists()
+    except OSError as error:
+        raise UserError(f"{location} can't be read: {error}") from None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Plain data, so it can be sent to a worker. Names and triples are read from storage when asked for."""
+
+    location: Location
+    entities: int
+    relations: int
+    triples: dict[str, int]
+    fingerprint: str
+
+    @staticmethod
+    def open(location: Location) -> "Dataset":
+        if not is_dataset(location):
+            problem = f"is not a dataset: it has no {MANIFEST}" if location.exists() else "does not exist"
+            raise UserError(f"{location} {problem}; make a dataset with `bigkge prepare`")
+        manifest = location / MANIFEST
+        try:
+            stored = json.loads(manifest.read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{location} has format version {stored['format_version']}, and this BigKGE reads up to "
+                    f"{FORMAT_VERSION}; upgrade BigKGE"
+                )
+            splits = [*SPLITS, *(split for split in FALSE_SPLITS if split in stored["triples"])]
+            triples = {split: stored["triples"][split] for split in splits}
+            dataset = Dataset(location, stored["entities"], stored["relations"], triples, str(stored["fingerprint"]))
+            if not all(type(n) is int and n >= 0 for n in (dataset.entities, dataset.relations, *triples.values())):
+                raise ValueError("a count is not a whole number")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{manifest} is damaged ({error!r}); prepare the dataset again") from None
+        dataset._check_count(NAME_FILES["entity"], len(dataset.entity_names), dataset.entities)
+        dataset._check_count(NAME_FILES["relation"], len(dataset.relation_names), dataset.relations)
+        return dataset
+
+    @property
+    def entity_names(self) -> Names:
+        return Names(self.location / NAME_FILES["entity"], "entity")
+
+    @property
+    def relation_names(self) -> Names:
+        return Names(self.location / NAME_FILES["relation"], "relation")
+
+    def batches(self, split: str, rows: int = 1 << 20) -> Iterator[np.ndarray]:
+        """The split in stored order, as int64 arrays of (at most `rows`, 3): head, relation, tail."""
+        for file, batch in self._read(split, TRIPLE, rows):
+            yield self._triples(file, batch)
+
+    def negatives(self, split: str, rows: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Triples with their own head and tail negatives, each (triples, longest list) and padded with -1."""
+        for file, batch in self._read(split, TRIPLE + NEGATIVES, rows):
+            heads, tails = (self._padded(file, column, batch[column]) for column in NEGATIVES)
+            yield self._triples(file, batch), heads, tails
+
+    def _read(self, split: str, columns: tuple[str, ...], rows: int) -> Iterator[tuple[Location, pa.RecordBatch]]:
+        if split not in self.triples:
+            raise UserError(f"{self.location} has no split {split!r}; it has {', '.join(self.triples)}")
+        count = 0
+        for file in data_files(self.location / f"{split}.parquet"):
+            with open_parquet(file, TRIPLE) as parquet:
+                if not set(columns) <= set(parquet.schema_arrow.names):
+                    raise UserError(
+                        f"{file} has no negatives of its own; prepare a parquet source whose {split} split has the "
+                        f"list columns {' and '.join(NEGATIVES)}"
+                    )
+                for batch in parquet.iter_batches(rows, columns=list(columns), use_threads=False):
+                    count += len(batch)
+                    self._check_count(file.name, max(count, self.triples[split]), self.triples[split])
+                    yield file, batch
+        self._check_count(f"{split}.parquet", count, self.triples[split])
+
+    def _check_count(self, name: str, found: int, expected: int) -> None:
+        if found != expected:
+            raise UserError(
+                f"{self.location} is damaged: {name} has {found:,} rows where {MANIFEST} says {expected:,}; "
+                "prepare the dataset again"
+            )
+
+    def _triples(self, file: Location, batch: pa.RecordBatch) -> np.ndarray:
+        triples = np.empty((len(batch), 3), np.int64)
+        for place, column in enumerate(TRIPLE):
+            triples[:, place] = self._ids(file, column, batch[column])
+        return triples
+
+    def _ids(self, file: Location, column: str, values: pa.Array) -> np.ndarray:
+        if not pa.types.is_integer(values.type) or values.null_count:
+            raise UserError(f"{file} is damaged: {column} must hold an id in every row; prepare the dataset again")
+        ids = values.to_numpy()
+        limit = self.relations if column == "relation" else self.entities
+        if len(ids) and (ids.min() < 0 or ids.max() >= limit):
+            wrong = ids[(ids < 0) | (ids >= limit)][0]
+            raise UserError(f"{file} is damaged: {column} holds the id {wrong}, outside 0 to {limit - 1}")
+        return ids
+
+    def _padded(self, file: Location, column: str, lists: pa.Array) -> np.ndarray:
+        if not hasattr(lists.type, "value_field"):
+            raise UserError(f"{file} is damaged: {column} must hold lists of ids")
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        padded = np.full((len(lists), lengths.max(initial=0)), -1, np.int64)
+        padded[np.arange(padded.shape[1]) < lengths[:, None]] = self._ids(file, column, lists.flatten())
+        return padded

@@ -1,0 +1,151 @@
+"""Read TSV, CSV and edge lists.
+
+Arrow's parser takes each block whose lines are all plain rows. A block with anything else in it (a gap, a comment,
+a bad row, a line break in a cell) is read row by row, which knows each row's line.
+"""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from bigkge.data.columns import Request
+from bigkge.data.layout import Layout, find_layout, is_empty
+from bigkge.data.lines import MAX_LINE, TextFile, open_text, split_lines
+from bigkge.data.rows import Tally, checked
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+Numbered = tuple[pa.Table, Sequence[int]]  # rows, and the line that each starts on
+
+
+def read_delimited(location: Location, request: Request, tally: Tally) -> Iterator[pa.Table]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    with open_text(location, request.encoding) as file:
+        layout = None
+        for first, block in file.blocks():
+            if layout is None:
+                lines = split_lines(block)
+                layout = find_layout(location, lines, request)
+                above = lines[: layout.first_data - bool(layout.header)] if layout else lines
+                for line in above:
+                    tally.dropped["titles and comments" if line.strip(",;| \t\r\n") else "empty rows"] += 1
+                if layout is None:
+                    continue
+                tally.ignored_columns |= dict.fromkeys(layout.ignored)
+                first, block = first + layout.first_data, "".join(lines[layout.first_data :])
+            table, numbers = _at_once(block, first, layout) or _row_by_row(block, first, layout, file, request, tally)
+            yield checked(table, numbers, f"{location} line", request, tally)
+
+
+def _at_once(block: str, first: int, layout: Layout) -> Numbered | None:
+    dialect = layout.dialect
+    if dialect.padded or block.startswith("\ufeff") or (dialect.separator == " " and "\t" in block):
+        return None
+    if dialect.quoted and '"' in block:
+        # Arrow forgives a misplaced quote, and would drop it from the name.
+        separator = re.escape(dialect.separator)
+        cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"\r\n{separator}]*)'
+        if not pc.match_substring_regex(block, rf"\A(?:{cell}[\r\n{separator}])*{cell}\z").as_py():
+            return None
+    names = [str(place) for place in range(layout.width)]
+    wanted = sorted({str(place) for place in layout.places.values()})
+    data = block.encode()
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(data),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            arrow_csv.ParseOptions(
+                delimiter=dialect.separator, quote_char='"' if dialect.quoted else False, ignore_empty_lines=False
+            ),
+            arrow_csv.ConvertOptions(
+                column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted, check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if any(pc.min(pc.binary_length(column)).as_py() == 0 for column in table.columns):
+        return None
+    leading = min(layout.places.values())
+    if pc.any(pc.utf8_is_space(table[str(leading)])).as_py():
+        return None
+    if layout.header and pc.any(pc.equal(table[str(leading)], layout.header[leading])).as_py():
+        return None
+    return pa.table({role: table[str(at)] for role, at in layout.places.items()}), range(first, first + len(table))
+
+
+def _row_by_row(block: str, first: int, layout: Layout, file: TextFile, request: Request, tally: Tally) -> Numbered:
+    lines = split_lines(block)
+    taken = 0
+
+    def feed() -> Iterator[str]:
+        """The block's lines, and further ones while a quoted cell stays open."""
+        nonlocal taken
+        while True:
+            if taken == len(lines):
+                lines.extend(split_lines(file.read(0)))
+                if taken == len(lines):
+                    return
+            taken += 1
+            yield lines[taken - 1]
+
+    reader = layout.dialect.rows(feed())
+    rows, numbers = [], []
+    while taken < len(lines):
+        start = taken
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            problem = f"has a quote that is misplaced or never closed ({error})"
+            taken, reader = start + 1, layout.dialect.rows(feed())
+        else:
+            if layout.dialect.padded:
+                cells = [cell.strip() for cell in cells]
+            if is_empty(cells):
+                tally.dropped["empty rows"] += 1
+                continue
+            if cells == layout.header:
+                tally.dropped["repeated headers"] += 1
+                continue
+            if _fits(cells, layout):
+                if not any(cells[place] for place in layout.places.values()):
+                    tally.bad_row(f"{file.location} line {first + start} has no {next(iter(layout.places))}", request)
+                    continue
+                rows.append(cells)
+                numbers.append(first + start)
+                continue
+            problem = f"has {len(cells)} column{'s' * (len(cells) != 1)}, expected {layout.width}"
+        if lines[start].startswith("#") and layout.dialect.separator not in lines[start].strip().partition("# ")[0]:
+            tally.dropped["titles and comments"] += 1
+        else:
+            tally.bad_row(f"{file.location} line {first + start} {problem}", request)
+    columns = {role: pa.array([cells[place] for cells in rows], pa.string()) for role, place in layout.places.items()}
+    return pa.table(columns), numbers
+
+
+def _fits(cells: list[str], layout: Layout) -> bool:
+    """Whether a row is as wide as the others, give or take separators at the ends of lines."""
+    if len(cells) >= layout.width:
+        return not any(cells[layout.width :])
+    return (
+        layout.header is not None and len(cells) > max(layout.places.values()) and not any(layout.header[len(cells) :])
+    )
+
+
+def read_single_column(location: Location, encoding: str | None, quoted: bool) -> Iterator[str]:
+    """The names in a file that has one a line."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    with open_text(location, encoding) as file:
+        lines = (line for _, block in file.blocks() for line in split_lines(block))
+        reader = csv.reader(lines, strict=True) if quoted else csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
+        try:
+            for cells in reader:
+                if not is_empty(cells[1:]):
+                    raise UserError(f"{location} line {reader.line_num} has {len(cells)} columns, expected one name")
+                if not is_empty(cells):
+                    yield cells[0]
+        except csv.Error as error:
+            raise UserError(f"{location} line {reader.line_num} has a misplaced quote ({error})") from None

@@ -1,0 +1,113 @@
+"""Look names and ids up in a parquet file of names, a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigkge.data.nearest import nearest, shown
+from bigkge.data.parquet import open_parquet
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+SCAN_ROWS = 1 << 18
+Kind = Literal["entity", "relation"]
+
+
+@dataclass(frozen=True)
+class Names:
+    """The names of a graph's entities or relations. A name's id is its row in the file."""
+
+    location: Location
+    kind: Kind
+
+    def __len__(self) -> int:
+        with open_parquet(self.location, ["name"]) as file:
+            return int(file.metadata.num_rows)
+
+    def batches(self, rows: int = SCAN_ROWS) -> Iterator[pa.RecordBatch]:
+        """Every row in id order: `id` and `name`, with `type` and `label` where they are stored."""
+        return self._scan(["id", "name", "type", "label"], rows)
+
+    def find(self, names: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
+        """The id of each name, or -1 where there is none."""
+        asked = self._as_text(names)
+        if len(asked) == 0:
+            return np.empty(0, np.int64)
+        encoded = asked.dictionary_encode(null_encoding="encode")
+        distinct = encoded.dictionary
+        ids = np.full(len(distinct), -1, np.int64)
+        start = 0
+        # Each batch hashes the asked names anew, so a batch is never much smaller than they are.
+        for batch in self._scan(["name"], max(SCAN_ROWS, 2 * len(distinct))):
+            places = pc.index_in(batch["name"], value_set=distinct).fill_null(-1).to_numpy()
+            rows = np.flatnonzero(places >= 0)
+            ids[places[rows]] = start + rows
+            start += len(batch)
+            if ids.min() >= 0:
+                break
+        return ids[encoded.indices.to_numpy()]
+
+    def ids(self, names: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
+        """The id of each name. An unknown name is an error that suggests the nearest."""
+        asked = self._as_text(names)
+        ids = self.find(asked)
+        unknown = asked.filter(ids < 0).unique()
+        if len(unknown) == 0:
+            return ids
+        name = unknown[0].as_py() or ""
+        others = f" (and {len(unknown) - 1:,} more)" if len(unknown) > 1 else ""
+        near = nearest(name, self._scan(["name", "label"], SCAN_ROWS))
+        advice = f"did you mean {' or '.join(map(shown, near))}?" if near else f"the names are in {self.location}"
+        raise UserError(f"unknown {self.kind} {shown(name)}{others}; {advice}")
+
+    def rows(self, ids: np.ndarray) -> pa.Table:
+        """`name`, with `type` and `label` where they are stored, in the order of `ids`."""
+        distinct, places = np.unique(np.asarray(ids, np.int64).ravel(), return_inverse=True)
+        with open_parquet(self.location, ["name"]) as file:
+            if len(distinct) and not 0 <= distinct[0] <= distinct[-1] < file.metadata.num_rows:
+                raise UserError(f"{self.location} has {self.kind} ids from 0 to {file.metadata.num_rows - 1} only")
+            columns = [column for column in ("name", "type", "label") if column in file.schema_arrow.names]
+            found = [file.schema_arrow.empty_table().select(columns)]
+            start = 0
+            for group in range(file.num_row_groups):
+                end = start + file.metadata.row_group(group).num_rows
+                first, last = np.searchsorted(distinct, [start, end])
+                if first < last:
+                    found.append(file.read_row_group(group, columns).take(distinct[first:last] - start))
+                start = end
+        return pa.concat_tables(found).take(places)
+
+    def of_type(self, type: str) -> np.ndarray:
+        """The sorted ids of the entities of one type."""
+        found, start = [np.empty(0, np.int64)], 0
+        types: set[str] = set()
+        for batch in self._scan(["type"], SCAN_ROWS):
+            if batch.num_columns == 0:
+                raise UserError(f"there is no type {shown(type)}: this graph has no types; prepare it with --types")
+            found.append(start + pc.indices_nonzero(pc.equal(batch["type"], type)).to_numpy().astype(np.int64))
+            if len(types) <= 50:
+                types.update(batch["type"].drop_null().unique()[:51].to_pylist())
+            start += len(batch)
+        ids = np.concatenate(found)
+        if len(ids) == 0:
+            listed = ", ".join(map(shown, sorted(types)[:50])) + (" and more" if len(types) > 50 else "")
+            raise UserError(f"there is no type {shown(type)}; the types are {listed}")
+        return ids
+
+    def _scan(self, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+        with open_parquet(self.location, ["name"]) as file:
+            stored = [column for column in columns if column in file.schema_arrow.names]
+            yield from file.iter_batches(rows, columns=stored, use_threads=False)
+
+    def _as_text(self, names: Sequence[str] | pa.Array | pa.ChunkedArray) -> pa.Array:
+        try:
+            if not isinstance(names, pa.Array | pa.ChunkedArray):
+                names = pa.array([names] if isinstance(names, str) else names)
+            text = names.cast(pa.string())
+        except (pa.ArrowException, UnicodeError, TypeError, OverflowError) as error:
+            raise UserError(f"{self.kind} names must be text: {error}") from None
+        return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text

@@ -1,0 +1,109 @@
+"""Stream tables to one parquet, TSV or CSV file, which appears only once it is whole."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from bigkge.data.nearest import shown
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+ENDINGS = (".parquet", ".tsv", ".csv", ".tsv.gz", ".csv.gz")
+CELLS_AT_ONCE = 1 << 20
+
+
+def write_tables(tables: Iterable[pa.Table], out: Location, *, overwrite: bool = False) -> int:
+    """Write tables of one schema in the format that the name of `out` gives, and return the number of rows."""
+    out = Location.of(out)
+    ending = next((ending for ending in ENDINGS if out.name.lower().endswith(ending)), None)
+    if ending is None:
+        raise UserError(f"can't tell a format from the name {out}; end it with {', '.join(ENDINGS)}")
+    try:
+        _check_target(out, overwrite)
+        with out.writing() as path:
+            path.touch()  # so that a folder that can't be written to fails before the work is done
+            stream = iter(tables)
+            first = next(stream, pa.table({}))
+            if ending == ".parquet":
+                rows = _write_parquet(chain([first], stream), first.schema, path)
+            else:
+                rows = _write_text(chain([first], stream), path, ending)
+            _check_target(out, overwrite)
+    except OSError as error:
+        raise UserError(f"can't write {out}: {error}") from None
+    return rows
+
+
+def _check_target(out: Location, overwrite: bool) -> None:
+    if out.is_folder():
+        raise UserError(f"{out} is a folder; name a file")
+    if out.exists() and not overwrite:
+        raise UserError(f"{out} exists; pass --overwrite to replace it, or choose another --out")
+
+
+def _write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, path: Path) -> int:
+    rows = 0
+    with pq.ParquetWriter(
+        path, schema, use_dictionary=[field.name for field in schema if _is_text(field.type)]
+    ) as file:
+        for table in tables:
+            file.write_table(table)
+            rows += len(table)
+    return rows
+
+
+def _write_text(tables: Iterable[pa.Table], path: Path, ending: str) -> int:
+    separator, text_cells = (",", _csv_cells) if ending.startswith(".csv") else ("\t", _tsv_cells)
+    rows = 0
+    with pa.output_stream(str(path), "gzip" if ending.endswith(".gz") else None) as file:
+        for number, table in enumerate(tables):
+            header = [name for name, _ in _flat_columns(table.slice(0, 0))]
+            if not header:
+                continue
+            if number == 0:
+                file.write((separator.join(text_cells(pa.array(header)).to_pylist()) + "\n").encode())
+            step = max(1, CELLS_AT_ONCE // len(header))
+            for start in range(0, len(table), step):
+                cells = [
+                    text_cells(values.cast(pa.string())) if _is_text(values.type) else values.cast(pa.string())
+                    for _, values in _flat_columns(table.slice(start, step))
+                ]
+                lines = pc.binary_join_element_wise(*cells, separator, null_handling="replace")
+                file.write(("\n".join(lines.to_pylist()) + "\n").encode())
+            rows += len(table)
+    return rows
+
+
+def _flat_columns(table: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_fixed_size_list(values.type):
+            for place in range(values.type.list_size):
+                yield f"{name}_{place}", pc.list_element(values, place)
+        else:
+            yield name, values
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view()) or pa.types.is_dictionary(kind)
+
+
+def _tsv_cells(text: pa.Array) -> pa.Array:
+    unfit = text.filter(pc.match_substring_regex(text, r"[\t\r\n\x00]"))
+    if len(unfit):
+        raise UserError(f"TSV can't hold {shown(unfit[0].as_py())}, with its tab or line break; write .parquet instead")
+    return text
+
+
+def _csv_cells(text: pa.Array) -> pa.Array:
+    """A spreadsheet takes a cell that starts with = + - or @ for a formula, unless an apostrophe comes first."""
+    text = pc.if_else(pc.match_substring_regex(text, r"^(\s*[=+\-@]|[\t\r])"), _joined("'", text), text)
+    quoted = _joined('"', pc.replace_substring(text, '"', '""'), '"')
+    return pc.if_else(pc.match_substring_regex(text, r'[",;\t\r\n]'), quoted, text)
+
+
+def _joined(*pieces: str | pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(*pieces, "")

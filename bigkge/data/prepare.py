@@ -1,0 +1,184 @@
+"""Turn a user's triples into a dataset: stage the rows, number the names, sort out repeats, and split."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bigkge.data.columns import TYPES, Request
+from bigkge.data.database import Database, open_database
+from bigkge.data.dataset import FALSE_SPLITS, NAME_FILES, NEGATIVES, TRIPLE
+from bigkge.data.names import Names
+from bigkge.data.numbering import Staged, distinct_triples, negatives_as_ids, number_names
+from bigkge.data.rows import Tally
+from bigkge.data.shares import DEFAULT_SHARE, check_shares
+from bigkge.data.sources import Source, find_splits, located, read_source
+from bigkge.data.split import HELD_OUT, Draw, measure_leaks, write_train
+from bigkge.data.summary import describe
+from bigkge.data.writer import DatasetWriter, new_dataset
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+__all__ = ["describe", "prepare"]
+
+log = logging.getLogger("bigkge")
+
+
+def prepare(
+    source: Source,
+    out: Location,
+    *,
+    valid: float | None = None,
+    test: float | None = None,
+    columns: Sequence[str] | None = None,
+    types: Sequence[str] | None = None,
+    labels: Source | None = None,
+    encoding: str | None = None,
+    holdout_relations: Sequence[str] | None = None,
+    skip_bad_rows: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+    memory: int | None = None,
+    scratch: Path | None = None,
+) -> dict[str, Any]:
+    """Write the dataset at `out`, and return an account of it that `describe` puts into words.
+
+    `source` is a file, a folder of splits or of parts, a pandas DataFrame or an Arrow table. `valid` and `test` are
+    the shares to draw for splits that it doesn't give. `memory` is the budget in bytes.
+    """
+    out = Location.of(out)
+    request = Request("triples", columns, types, encoding, bool(skip_bad_rows))
+    splits = find_splits(source)
+    labels = None if labels is None else located(labels)
+    valid, test = _shares(splits.sources, valid, test)
+    if holdout_relations and not valid and not test:
+        raise UserError(
+            "--holdout-relations needs a split to draw: one source of triples, and --valid or --test over 0"
+        )
+    tally, label_tally = Tally(), Tally()
+    with ExitStack() as stack:
+        work = stack.enter_context(_working_folder(scratch))
+        writer = stack.enter_context(new_dataset(out, overwrite, Path(work)))
+        database = stack.enter_context(open_database(memory, Path(work)))
+        if labels is not None:
+            label_request = Request("labels", encoding=encoding, skip_bad_rows=bool(skip_bad_rows))
+            _stage(database, "labels", labels, label_request, label_tally, Path(work))
+        staged = {
+            split: _stage(database, split, rows, replace(request, negatives=split in HELD_OUT), tally, Path(work))
+            for split, rows in splits.sources.items()
+        }
+        if not staged["train"].rows:
+            dropped = "".join(f"; {reason}: {count:,}" for reason, count in (+tally.dropped).items())
+            raise UserError(f"{_address(splits.sources['train'])} holds no triples{dropped}")
+        number_names(database, writer, staged, typed=types is not None, labelled=labels is not None)
+        relations = Names(Location.of(writer.folder / NAME_FILES["relation"]), "relation")
+        draw = Draw(valid, test, seed, relations.ids(holdout_relations) if holdout_relations else None)
+        moved = write_train(database, writer, draw, Path(work))
+        _write_given(database, writer, staged, tally)
+        summary = {"out": str(out), **writer.finish()}
+        kept = sum(writer.triples.values())
+        tally.dropped["repeats"] = tally.passed - kept
+        summary |= {
+            "rows": {"read": kept + tally.dropped.total(), "kept": kept, "dropped": dict(+tally.dropped)},
+            "ignored_columns": list(tally.ignored_columns),
+            "ignored_files": splits.ignored_files,
+            "moved_to_train": moved,
+            **measure_leaks(database, writer, by_pair=len(staged) == 1 and not holdout_relations),
+        }
+        if labels is not None:
+            summary["labels"] = {"read": label_tally.passed, "used": database.count("entities WHERE label NOT NULL")}
+    _warn(summary, draw)
+    return summary
+
+
+def _shares(given: dict[str, Source], valid: float | None, test: float | None) -> tuple[float, float]:
+    for split, share in (("valid", valid), ("test", test)):
+        if split in given and share is not None:
+            raise UserError(f"{given[split]} is the {split} split already; leave out --{split}, or name a single file")
+    default = 0 if given.keys() & HELD_OUT else DEFAULT_SHARE
+    valid, test = (default if share is None else share for share in (valid, test))
+    check_shares(valid, test)
+    return valid, test
+
+
+def _working_folder(scratch: Path | None) -> TemporaryDirectory:
+    try:
+        if scratch is not None:
+            Path(scratch).mkdir(parents=True, exist_ok=True)
+        return TemporaryDirectory(prefix="bigkge-prepare-", dir=scratch)
+    except OSError as error:
+        raise UserError(f"can't keep working files in {scratch or 'the temporary folder'}: {error}") from None
+
+
+def _address(source: Source) -> str:
+    return str(source) if isinstance(source, Location) else "the table"
+
+
+def _stage(database: Database, name: str, source: Source, request: Request, tally: Tally, work: Path) -> Staged:
+    """Copy the checked rows to a parquet file, which SQL can read in parallel and more than once."""
+    before = tally.passed
+    tables = _in_row_groups(read_source(source, request, tally), _address(source))
+    roles = ("name", "label") if request.kind == "labels" else TRIPLE + (TYPES if request.types else ())
+    first = next(tables, pa.schema([(role, pa.string()) for role in roles]).empty_table())
+    path = work / f"{name}.parquet"
+    with (
+        pq.ParquetWriter(path, first.schema, use_dictionary=["relation", *TYPES], write_statistics=False) as file,
+        ThreadPoolExecutor(1) as background,
+    ):
+        writing: Future = background.submit(file.write_table, first)
+        for table in tables:
+            writing.result()
+            writing = background.submit(file.write_table, table)
+        writing.result()
+    database.view(f"{name}_rows", path)
+    return Staged(tally.passed - before, negatives=NEGATIVES[0] in first.column_names)
+
+
+def _in_row_groups(tables: Iterator[pa.Table], where: str, size: int = 8 << 20) -> Iterator[pa.Table]:
+    """Join tables up to about `size` bytes, whatever the length of the names."""
+    held: list[pa.Table] = []
+    schema, filled = None, 0
+    for table in tables:
+        schema = schema or table.schema
+        if table.schema != schema:
+            raise UserError(f"only some parts of {where} have {' and '.join(NEGATIVES)}; give them to all or none")
+        held.append(table)
+        filled += table.nbytes
+        if filled >= size:
+            yield pa.concat_tables(held)
+            held, filled = [], 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _write_given(database: Database, writer: DatasetWriter, staged: dict[str, Staged], tally: Tally) -> None:
+    for split in staged:
+        if split == "train":
+            continue
+        negatives = staged[split].negatives
+        for triples, extras in distinct_triples(database, writer, split, negatives=negatives):
+            writer.append(split, triples, negatives_as_ids(extras, writer.folder) if negatives else None)
+        if split in FALSE_SPLITS:
+            unknown = database.count(
+                f"{split}_rows WHERE head NOT IN (SELECT name FROM entities) "
+                "OR tail NOT IN (SELECT name FROM entities) OR relation NOT IN (SELECT name FROM relations)"
+            )
+            tally.passed -= unknown
+            tally.dropped["false triples with a name that no true triple has"] += unknown
+
+
+def _warn(summary: dict[str, Any], draw: Draw) -> None:
+    for split, share in (("valid", draw.valid), ("test", draw.test)):
+        if share and not summary["triples"][split]:
+            log.warning("%s is empty: the graph is too small or too sparse for --%s %g", split, split, share)
+        if overlap := summary["overlap"][split]:
+            log.warning("%s repeats triples of an earlier split, which flatters its metrics: %d", split, overlap)
+    if "labels" in summary and not summary["labels"]["used"]:
+        log.warning("no name in --labels is an entity of the graph; with --types, write each as type::name")

@@ -1,0 +1,37 @@
+"""The account that `prepare` and `generate` give of a new dataset, as lines for a person."""
+
+from typing import Any
+
+from bigkge.data.nearest import shown
+
+LEAKS = {
+    "overlap": "also in an earlier split",
+    "reversed": "with tail and head linked the other way round in train",
+    "unseen": "with an entity that train lacks",
+    "unseen_relation": "with a relation that train lacks",
+}
+
+
+def describe(summary: dict[str, Any]) -> str:
+    lines = [
+        f"{summary['out']}: {summary['entities']:,} entities, {summary['relations']:,} relations",
+        "Triples: " + ", ".join(f"{count:,} {split}" for split, count in summary["triples"].items()),
+    ]
+    if rows := summary.get("rows"):
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in rows["dropped"].items())
+        dropped = f"{rows['read'] - rows['kept']:,} dropped" + (f" ({reasons})" if reasons else "")
+        lines.append(f"Rows: {rows['read']:,} read, {rows['kept']:,} kept, {dropped}")
+    for what in ("columns", "files"):
+        if ignored := summary.get(f"ignored_{what}"):
+            more = f" and {len(ignored) - 20:,} more" if len(ignored) > 20 else ""
+            lines.append(f"Ignored {what}: {', '.join(map(shown, ignored[:20]))}{more}")
+    if moved := summary.get("moved_to_train"):
+        lines.append(f"Held-out triples moved to train, which would have lacked one of their entities: {moved:,}")
+    if labels := summary.get("labels"):
+        lines.append(f"Labels: {labels['read']:,} read, {labels['used']:,} used")
+    for leak, meaning in LEAKS.items():
+        if counts := [f"{count:,} {split}" for split, count in summary.get(leak, {}).items() if count]:
+            lines.append(f"Triples {meaning}: {', '.join(counts)}")
+    if unseen := summary.get("entities_unseen_in_train"):
+        lines.append(f"Entities that train lacks: {unseen:,}")
+    return "\n".join(lines)

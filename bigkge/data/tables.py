@@ -1,0 +1,59 @@
+"""Read triples, queries and lists of names for the commands that take them, as `prepare` reads its source."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from bigkge.data.columns import Request
+from bigkge.data.delimited import read_single_column
+from bigkge.data.lines import extension
+from bigkge.data.nearest import shown
+from bigkge.data.parquet import open_parquet, regroup
+from bigkge.data.rows import Tally
+from bigkge.data.sources import PARQUET, Source, located, read_source
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+log = logging.getLogger("bigkge")
+
+
+def read_triples(
+    source: Source, *, columns: Sequence[str] | None = None, encoding: str | None = None, rows: int = 1 << 18
+) -> Iterator[pa.Table]:
+    """String columns `head`, `relation` and `tail`, in file order and with repeats."""
+    return _read(source, Request("triples", columns, encoding=encoding), rows)
+
+
+def read_queries(source: Source, *, encoding: str | None = None, rows: int = 1 << 18) -> Iterator[pa.Table]:
+    """String columns `head`, `relation` and `tail`, in which the side that each row asks for is null."""
+    return _read(source, Request("queries", encoding=encoding), rows)
+
+
+def read_names(source: Source, *, encoding: str | None = None) -> pa.Array:
+    """The names in a file with one a line, or in a parquet file's `name` column."""
+    location = located(source)
+    if not isinstance(location, Location):
+        raise UserError("a list of names is read from a file, with one name a line")
+    if extension(location) in PARQUET:
+        with open_parquet(location, ["name"]) as file:
+            names = file.read(["name"])["name"].cast(pa.string()).drop_null().combine_chunks()
+    else:
+        names = pa.array(read_single_column(location, encoding, extension(location) == ".csv"), pa.string())
+        if len(names) and names[0].as_py().strip().lower() == "name":
+            names = names[1:]
+    if len(names) == 0:
+        raise UserError(f"{location} holds no names")
+    return names
+
+
+def _read(source: Source, request: Request, rows: int) -> Iterator[pa.Table]:
+    source, tally = located(source), Tally()
+    where = str(source) if isinstance(source, Location) else "the table"
+    yield from regroup(read_source(source, request, tally), rows)
+    if not tally.passed:
+        raise UserError(f"{where} holds no {request.kind}")
+    if tally.ignored_columns:
+        log.warning("%s: ignored the columns %s", where, ", ".join(map(shown, tally.ignored_columns)))
+    if dropped := [f"{reason}: {count:,}" for reason, count in (+tally.dropped).items() if reason != "empty rows"]:
+        log.warning("%s: left out %s", where, ", ".join(dropped))

@@ -1,0 +1,166 @@
+"""Write a dataset's files and fingerprint, and put the whole in place at once."""
+
+import json
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import xxhash
+
+from bigkge.data.dataset import FALSE_SPLITS, FORMAT_VERSION, MANIFEST, NAME_FILES, SPLITS, TRIPLE, is_dataset
+from bigkge.data.names import Kind
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+NAME_GROUP_ROWS = 1 << 16  # looking one id up reads a whole row group
+TRIPLE_SCHEMA = pa.schema([(column, pa.int64()) for column in TRIPLE])
+OWN_FILES = {MANIFEST, *NAME_FILES.values(), *(f"{split}.parquet" for split in SPLITS + FALSE_SPLITS)}
+
+
+class DatasetWriter:
+    """Fills a local folder. The fingerprint covers the content alone, however it is cut into batches and parts."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.names: dict[str, int] = {}
+        self.triples = dict.fromkeys(SPLITS, 0)
+        self._open: dict[str, pq.ParquetWriter] = {}
+        self._hashes: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+
+    def path(self, split: str) -> Path:
+        return self.folder / f"{split}.parquet"
+
+    def write_names(self, kind: Kind, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+        """Store `name` and any other columns of `schema`, numbering the rows from 0."""
+        count = 0
+        schema = schema.insert(0, pa.field("id", pa.int64()))
+        with _parquet_writer(self.folder / NAME_FILES[kind], schema, ["id"]) as file:
+            for table in tables:
+                ids = np.arange(count, count + len(table))
+                file.write_table(table.add_column(0, "id", pa.array(ids)).cast(schema), NAME_GROUP_ROWS)
+                count += len(table)
+                for names in table["name"].cast(pa.string()).chunks:
+                    offsets = np.frombuffer(names.buffers()[1], np.int32)[names.offset :][: len(names) + 1]
+                    self._hashes[f"{kind} lengths"].update(np.diff(offsets).data)
+                    self._hashes[f"{kind} names"].update(names.buffers()[2][offsets[0] : offsets[-1]])
+        self.names[kind] = count
+
+    def append(self, split: str, triples: np.ndarray, negatives: dict[str, pa.Array] | None = None) -> None:
+        """Add (n, 3) ids to a split's single file, with lists of ids for each triple if it has its own negatives."""
+        table = self._record(split, triples)
+        for column, lists in (negatives or {}).items():
+            table = table.append_column(column, lists)
+            self._hashes[f"{split} {column} lengths"].update(pc.list_value_length(lists).to_numpy().tobytes())
+            self._hashes[f"{split} {column}"].update(lists.flatten().to_numpy().tobytes())
+        if split not in self._open:
+            self._open[split] = _parquet_writer(self.path(split), table.schema, list(TRIPLE))
+        if len(table):
+            self._open[split].write_table(table)
+
+    def add_part(self, split: str, triples: np.ndarray) -> None:
+        """Add (n, 3) ids to a split that is a folder of parts."""
+        self.path(split).mkdir(exist_ok=True)
+        part = self.path(split) / f"part-{self.triples[split]:013d}.parquet"
+        with _parquet_writer(part, TRIPLE_SCHEMA, list(TRIPLE)) as file:
+            file.write_table(self._record(split, triples))
+
+    def close(self) -> None:
+        for file in self._open.values():
+            file.close()
+
+    def finish(self) -> dict[str, Any]:
+        """Write the manifest, and return its counts and fingerprint."""
+        for split in self.triples:
+            if not self.path(split).exists():
+                self.append(split, np.empty((0, 3), np.int64))
+        self.close()
+        digests = {part: digest.hexdigest() for part, digest in self._hashes.items()}
+        counts = {
+            "entities": self.names["entity"],
+            "relations": self.names["relation"],
+            "triples": dict(self.triples),
+            "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(digests, sort_keys=True).encode()),
+        }
+        (self.folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **counts}, indent=2) + "\n")
+        return counts
+
+    def _record(self, split: str, triples: np.ndarray) -> pa.Table:
+        self.triples[split] = self.triples.get(split, 0) + len(triples)
+        self._hashes[f"{split} triples"].update(np.ascontiguousarray(triples, np.int64).ravel().data)
+        return pa.Table.from_arrays(list(triples.T), schema=TRIPLE_SCHEMA)
+
+
+def _parquet_writer(path: Path, schema: pa.Schema, id_columns: list[str]) -> pq.ParquetWriter:
+    return pq.ParquetWriter(
+        path,
+        schema,
+        use_dictionary=["type"],
+        column_encoding=dict.fromkeys(id_columns, "DELTA_BINARY_PACKED"),
+        write_page_checksum=True,
+    )
+
+
+@contextmanager
+def new_dataset(out: Location, overwrite: bool, scratch: Path | None = None) -> Iterator[DatasetWriter]:
+    """Give a writer whose dataset appears at `out` only if the block ends well. Until then `out` is untouched."""
+    if not out.remote:
+        out = Location(str(Path(out.path).resolve()))
+    try:
+        _check_target(out, overwrite)
+        with _replacing(out) as set_aside, out.writing(scratch) as folder:
+            folder.mkdir()
+            writer = DatasetWriter(folder)
+            try:
+                yield writer
+            finally:
+                writer.close()
+            if _check_target(out, overwrite):
+                _move(out, set_aside)
+    except OSError as error:
+        raise UserError(f"can't write the dataset {out}: {error}") from None
+
+
+def _check_target(out: Location, overwrite: bool) -> bool:
+    """Whether `out` holds a dataset to replace. Anything else that is there is refused."""
+    if not out.exists() or (out.is_folder() and not out.children()):
+        return False
+    if not out.is_folder() or not is_dataset(out):
+        raise UserError(f"{out} exists and is not a dataset, so it is never replaced; choose another --out")
+    if not overwrite:
+        raise UserError(f"{out} already holds a dataset; pass --overwrite to replace it, or choose another --out")
+    for child in out.children():
+        if child.name not in OWN_FILES and child.name != ".DS_Store":
+            raise UserError(f"replacing {out} would delete {child.name}, which is no part of it; move that away first")
+    return True
+
+
+@contextmanager
+def _replacing(out: Location) -> Iterator[Location]:
+    """Give a place for the old dataset, from which it comes back if the new one fails to arrive."""
+    old = (out.parent if out.parent.path else out) / f".{uuid.uuid4().hex[:8]}.replaced.{out.name}"
+    try:
+        yield old
+    except BaseException:
+        if is_dataset(old):
+            out.delete()
+            _move(old, out)
+        raise
+    old.delete()
+
+
+def _move(source: Location, target: Location) -> None:
+    if not source.remote:
+        Path(source.path).rename(target.path)
+        return
+    files = sorted(source.children(recursive=True), key=lambda file: file.name == MANIFEST)
+    for file in files:
+        file.copy_to(target / file.relative_to(source))
+    for file in reversed(files):
+        file.delete()
