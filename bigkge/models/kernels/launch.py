@@ -1,0 +1,197 @@
+"""Compiles numba kernels and runs their tasks on torch's own threads.
+
+A kernel is a serial function `(task, worker, *arguments)`. Tasks write to separate places, so a result never depends on
+the thread count. Against `numba.prange` this compiles several times faster, takes tensors as they are, and leaves no
+second pool of threads to spin against torch's.
+"""
+
+import ctypes
+import functools
+import hashlib
+import math
+import struct
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+import torch
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from torch import Tensor
+
+Array = Any  # a tensor, as a kernel sees it
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_ELEMENTS = {torch.float32: types.float32, torch.int64: types.int64, torch.bool: types.boolean}
+_PARALLEL_WORK = 1 << 15  # elements; below this, waking the other threads costs more than it saves
+_ROWS_WORK = 1 << 13  # elements in one task of a row-by-row kernel
+
+# What every thread runs: take a worker number, then take tasks until none is left.
+_WORKER = """
+%job = type <{{ i64, i64, i64, {fields} }}>
+
+define void @work(ptr %job) {{
+start:
+  %workers = getelementptr %job, ptr %job, i32 0, i32 1
+  %worker = atomicrmw add ptr %workers, i64 1 monotonic
+  %fields = load %job, ptr %job, align 8
+  %tasks = extractvalue %job %fields, 2
+  {unpack}
+  %kernel = inttoptr i64 {address} to ptr
+  br label %take
+take:
+  %task = atomicrmw add ptr %job, i64 1 monotonic
+  %left = icmp slt i64 %task, %tasks
+  br i1 %left, label %run, label %done
+run:
+  call void %kernel(i64 %task, i64 %worker, {arguments})
+  br label %take
+done:
+  ret void
+}}
+"""
+
+_local = threading.local()
+
+
+def use_threads(count: int) -> None:
+    """Compute on `count` threads, whatever OMP_NUM_THREADS says. The kernels follow torch's setting."""
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    torch.get_num_threads()  # a thread's first use of torch would otherwise reset its count
+    torch.set_num_threads(count)
+
+
+def fusable(*tensors: Tensor | None) -> bool:
+    """Whether the numba kernels can take these tensors."""
+    return all(tensor is None or (tensor.is_cpu and tensor.dtype is torch.float32) for tensor in tensors)
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    """The tensor, copied only if its last axis is not dense, which vector loads need."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def scratch(*shape: int) -> Tensor:
+    """Uninitialised floats of shape `(workers, *shape)`, valid until the calling thread asks again."""
+    shape = (torch.get_num_threads(), *shape)
+    size = math.prod(shape)
+    floats = getattr(_local, "floats", None)
+    if floats is None or floats.numel() < size:
+        floats = _local.floats = torch.empty(size, dtype=torch.float32, device="cpu")
+    return floats[:size].view(shape)
+
+
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function for kernels to call. It is inlined, and cached as part of them."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+class Kernel:
+    """Decorates a kernel, which is compiled on first use for each mix of tensors, numbers and None that it is given."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        # numba's cache watches only the kernel's own file, and would miss a change to the code that it inlines.
+        function.__qualname__ += f"_{_inlined_code_digest()}"
+        self._function = function
+        self._compiled: dict[tuple[Any, ...], _Compiled] = {}
+
+    def __call__(self, tasks: int, work: int, *arguments: Tensor | float | None) -> None:
+        """Run tasks `0..tasks-1`, which together touch about `work` elements."""
+        kinds: list[Any] = []
+        words: list[float] = [0, 0, tasks]
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                size = argument.element_size()
+                kinds.append((argument.dtype, argument.ndim))
+                words += (0, 0, argument.numel(), size, argument.data_ptr(), *argument.shape)  # numba's array struct
+                words += [stride * size for stride in argument.stride()]
+            else:
+                kinds.append(None if argument is None else float if isinstance(argument, float) else int)
+                words.append(0 if argument is None else argument)
+        key = tuple(kinds)
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            with global_compiler_lock:
+                compiled = self._compiled[key] = self._compiled.get(key) or _Compiled(self._function, key)
+        compiled.run(words, torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1)
+
+    def over_rows(self, rows: int, width: int, *arguments: Tensor | float | None) -> None:
+        """Run a kernel `(task, worker, step, *arguments)` whose task is `step` rows; see `task_rows`."""
+        step = max(1, _ROWS_WORK // max(1, width))
+        self(-(-rows // step), rows * width, step, *arguments)
+
+
+@subroutine
+def task_rows(task: int, step: int, rows: int) -> range:
+    return range(task * step, min(task * step + step, rows))
+
+
+class _Compiled:
+    """One specialisation of a kernel, with the loop that feeds it tasks."""
+
+    def __init__(self, function: Callable[..., None], kinds: tuple[Any, ...]) -> None:
+        scalars = {None: types.none, int: types.int64, float: types.float64}
+        arguments = [scalars.get(kind) or types.Array(_ELEMENTS[kind[0]], kind[1], "A") for kind in kinds]
+        signature = types.void(types.int64, types.int64, *arguments)
+        try:
+            self._kernel = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except (RuntimeError, OSError):  # nowhere to write the cache
+            self._kernel = numba.cfunc(signature, **_OPTIONS)(function)
+
+        fields = [str(cpu_target.target_context.get_value_type(argument)) for argument in arguments]
+        source = _WORKER.format(
+            fields=", ".join(fields),
+            unpack="\n".join(f"%a{i} = extractvalue %job %fields, {i + 3}" for i in range(len(fields))),
+            arguments=", ".join(f"{field} %a{i}" for i, field in enumerate(fields)),
+            address=self._kernel.address,
+        )
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=0, jit=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+        self._engine.finalize_object()
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address("work"))
+        layout = [f"{5 + 2 * kind[1]}q" if isinstance(kind, tuple) else "d" if kind is float else "q" for kind in kinds]
+        self._layout = struct.Struct("3q" + "".join(layout))
+        self._job = ctypes.c_int64 * (self._layout.size // 8)
+
+    def run(self, words: list[float], threads: int) -> None:
+        job = self._job()
+        self._layout.pack_into(job, 0, *words)
+        if threads == 1:
+            self._work(job)
+        elif parallel := _openmp_parallel():
+            parallel(self._work, job, threads, 0)
+        else:
+            others = [_spare_threads().submit(self._work, job) for _ in range(threads - 1)]
+            try:
+                self._work(job)
+            finally:
+                for other in others:
+                    other.result()
+
+
+@functools.cache
+def _openmp_parallel() -> Callable[..., None] | None:
+    """The entry to the OpenMP runtime that torch itself is linked to, where that has GNU's interface."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return parallel
+
+
+@functools.cache
+def _spare_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="bigkge-kernel")
+
+
+@functools.cache
+def _inlined_code_digest() -> str:
+    sources = [Path(__file__).with_name(f"{name}.py") for name in ("launch", "tiles", "tile_memory")]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:8]

@@ -1,0 +1,216 @@
+"""Arithmetic on tiles: small blocks of floats that a numba kernel keeps in vector registers.
+
+A tile has `rows` rows of `vectors` vectors of `LANES` floats, fixed at compile time. Operators broadcast over rows,
+vectors and plain numbers, as numpy's do. Every lane gets the same IEEE operations in the order written, so a result
+does not depend on its place in a tile. A comparison gives a tile of masks, for `where`.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_CONFIG: Any = numba.config
+_FEATURES = (get_host_cpu_features() if _CONFIG.CPU_FEATURES is None else _CONFIG.CPU_FEATURES).split(",")
+LANES = 16 if "+avx512f" in _FEATURES else 8  # on Arm, LLVM makes each vector of two of its 32 registers
+
+Tile = Any  # a tile, as a kernel sees it
+Builder = ir.IRBuilder
+Value = ir.Value
+Emitter = Callable[..., Value]
+
+INT = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INTS = ir.VectorType(INT, LANES)
+_SIGN_BIT = ir.Constant(INTS, [-(1 << 31)] * LANES)
+
+
+class TileType(types.Type):
+    def __init__(self, rows: int, vectors: int) -> None:
+        self.rows, self.vectors = rows, vectors
+        super().__init__(f"Tile({rows}, {vectors})")
+
+    def cells(self) -> list[tuple[int, int]]:
+        return [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
+
+
+@register_model(TileType)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, tile: TileType) -> None:
+        super().__init__(manager, tile, ir.ArrayType(FLOATS, tile.rows * tile.vectors))
+
+
+def splat(builder: Builder, scalar: Value) -> Value:
+    vector = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(vector, scalar, INT(0)), vector, INTS([0] * LANES))
+
+
+def call(builder: Builder, name: str, result: ir.Type, *operands: Value) -> Value:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+def _lanewise(emit: Emitter, *names: Any) -> Any:
+    """Make `emit(builder, *vectors)` a function of tiles, and the meaning of the operators in `names`."""
+
+    def function(*operands: Tile) -> Tile:
+        raise TypeError("tiles exist only inside kernels")
+
+    def result_type(*operands: types.Type) -> TileType | None:
+        tiles = [operand for operand in operands if isinstance(operand, TileType)]
+        return TileType(max(t.rows for t in tiles), max(t.vectors for t in tiles)) if tiles else None
+
+    def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        def pick(kind: Any, value: Value, row: int, vector: int) -> Value:
+            if isinstance(kind, TileType):
+                return builder.extract_value(value, row % kind.rows * kind.vectors + vector % kind.vectors)
+            return splat(builder, context.cast(builder, value, kind, types.float32))
+
+        operands = list(zip(signature.args, values, strict=True))
+        cells = signature.return_type.cells()
+        return cgutils.pack_array(builder, [emit(builder, *[pick(*o, *cell) for o in operands]) for cell in cells])
+
+    arity = emit.__code__.co_argcount - 1
+    typer = [lambda a: result_type(a), lambda a, b: result_type(a, b), lambda a, b, c: result_type(a, b, c)][arity - 1]
+    lower_builtin(function, *[types.Any] * arity)(lower)
+    for name in (function, *names):
+        type_callable(name)(lambda context: typer)
+    for name in names:
+        mixes = [(TileType, TileType), (TileType, types.Number), (types.Number, TileType)]
+        for mix in mixes if arity == 2 else [(TileType,)]:
+            lower_builtin(name, *mix)(lower)
+    return function
+
+
+def _bits(builder: Builder, x: Value) -> Value:
+    return builder.bitcast(x, INTS)
+
+
+def _compare(relation: str) -> Emitter:
+    return lambda b, x, y: b.bitcast(b.sext(b.fcmp_ordered(relation, x, y), INTS), FLOATS)
+
+
+def _sqrt(builder: Builder, x: Value) -> Value:
+    return call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x)
+
+
+def _fma(builder: Builder, x: Value, y: Value, z: Value) -> Value:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, z)
+
+
+def _twice_sign(builder: Builder, x: Value) -> Value:
+    two, zero = FLOATS([2.0] * LANES), FLOATS(None)
+    if LANES == 8 and "+avx2" in _FEATURES:
+        # One instruction, because 2.0 is the float whose bits, negated as an integer, are those of its negative.
+        return builder.bitcast(
+            call(builder, "llvm.x86.avx2.psign.d", INTS, _bits(builder, two), _bits(builder, x)), FLOATS
+        )
+    signed = call(builder, f"llvm.copysign.v{LANES}f32", FLOATS, two, x)
+    return builder.select(builder.fcmp_ordered("==", x, zero), zero, signed)
+
+
+def _twice_rsqrt(builder: Builder, x: Value) -> Value:
+    if LANES == 16:
+        guess = call(builder, "llvm.x86.avx512.rsqrt14.ps.512", FLOATS, x, FLOATS(None), ir.IntType(16)(-1))
+    elif "+avx" in _FEATURES:
+        guess = call(builder, "llvm.x86.avx.rsqrt.ps.256", FLOATS, x)
+    else:
+        return builder.fdiv(FLOATS([2.0] * LANES), _sqrt(builder, x))
+    newton = _fma(builder, builder.fneg(builder.fmul(x, guess)), guess, FLOATS([3.0] * LANES))
+    return builder.fmul(guess, newton)
+
+
+_lanewise(lambda b, x, y: b.fadd(x, y), operator.add, operator.iadd)
+_lanewise(lambda b, x, y: b.fsub(x, y), operator.sub, operator.isub)
+_lanewise(lambda b, x, y: b.fmul(x, y), operator.mul, operator.imul)
+_lanewise(lambda b, x, y: b.fdiv(x, y), operator.truediv)
+_lanewise(lambda b, x: b.fneg(x), operator.neg)
+_lanewise(lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", FLOATS, x), abs)
+_lanewise(_compare("<"), operator.lt)
+_lanewise(_compare(">"), operator.gt)
+
+sqrt = _lanewise(_sqrt)
+fma = _lanewise(_fma)  # x * y + z
+where = _lanewise(lambda b, mask, x, y: b.select(b.icmp_signed("<", _bits(b, mask), INTS(None)), x, y))
+at_least = _lanewise(lambda b, x, floor: b.select(b.fcmp_ordered(">", floor, x), floor, x))  # a NaN in x stays
+twice_sign = _lanewise(_twice_sign)  # -2, 0 or 2; x must not be -0.0
+twice_rsqrt = _lanewise(_twice_rsqrt)  # 2 / sqrt(x) to 22 bits, for a finite, normal x
+flip_sign = _lanewise(lambda b, x, by: b.bitcast(b.xor(_bits(b, x), b.and_(_bits(b, by), _SIGN_BIT)), FLOATS))
+# The float whose exponent field is the low bits of x's mantissa.
+exponent_from = _lanewise(lambda b, x: b.bitcast(b.shl(_bits(b, x), INTS([23] * LANES)), FLOATS))
+
+
+@intrinsic(prefer_literal=True)
+def zeros(typing: Any, rows: Any, vectors: Any) -> Any:
+    tile = TileType(rows.literal_value, vectors.literal_value)
+    return tile(rows, vectors), lambda context, *_: ir.Constant(context.get_value_type(tile), None)
+
+
+@intrinsic
+def as_row(typing: Any, tile: Any) -> Any:
+    """The same vectors, side by side."""
+    return TileType(1, tile.rows * tile.vectors)(tile), lambda context, builder, signature, values: values[0]
+
+
+@intrinsic
+def as_column(typing: Any, tile: Any) -> Any:
+    """The same vectors, one a row."""
+    return TileType(tile.rows * tile.vectors, 1)(tile), lambda context, builder, signature, values: values[0]
+
+
+@intrinsic
+def add_products(typing: Any, total: Any, x: Any, y: Any) -> Any:
+    """One vector, `total`, plus the products of the rows of `x` and `y`."""
+
+    def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        vector = builder.extract_value(values[0], 0)
+        for row in range(x.rows):
+            vector = _fma(builder, *[builder.extract_value(value, row) for value in values[1:]], vector)
+        return cgutils.pack_array(builder, [vector])
+
+    return total(total, x, y), lower
+
+
+def _reduction(combine: Emitter) -> Any:
+    @intrinsic
+    def reduce(typing: Any, tile: Any) -> Any:
+        def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+            vector, *others = cgutils.unpack_tuple(builder, values[0])
+            for other in others:
+                vector = combine(builder, vector, other)
+            for level in range(1, LANES.bit_length()):
+                partners = INTS([lane ^ (LANES >> level) for lane in range(LANES)])
+                vector = combine(builder, vector, builder.shuffle_vector(vector, vector, partners))
+            return builder.extract_element(vector, INT(0))
+
+        return types.float32(tile), lower
+
+    return reduce
+
+
+sum_of = _reduction(lambda b, x, y: b.fadd(x, y))
+max_of = _reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+
+
+@intrinsic
+def transpose(typing: Any, tile: Any) -> Any:
+    """The transpose of a tile of `LANES` rows of one vector."""
+
+    def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        rows = cgutils.unpack_tuple(builder, values[0])
+        for level in range(1, LANES.bit_length()):
+            bit = LANES >> level  # swap this bit of the row number with the same bit of the lane number
+            low = INTS([LANES + lane - bit if lane & bit else lane for lane in range(LANES)])
+            high = INTS([LANES + lane if lane & bit else lane + bit for lane in range(LANES)])
+            rows = [
+                builder.shuffle_vector(rows[r & ~bit], rows[r | bit], high if r & bit else low) for r in range(LANES)
+            ]
+        return cgutils.pack_array(builder, rows)
+
+    return tile(tile), lower
