@@ -36,6 +36,8 @@ def read_delimited(location: Location, request: Request, tally: Tally) -> Iterat
                 if layout is None:
                     continue
                 tally.ignored_columns |= dict.fromkeys(layout.ignored)
+                if layout.header is None:
+                    tally.headerless.append(str(location))
                 first, block = first + layout.first_data, "".join(lines[layout.first_data :])
             table, numbers = _at_once(block, first, layout) or _row_by_row(block, first, layout, file, request, tally)
             yield checked(table, numbers, f"{location} line", request, tally)

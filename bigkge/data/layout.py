@@ -63,8 +63,9 @@ def find_layout(location: Location, lines: list[str], request: Request) -> Layou
     is_csv = extension(location) == ".csv"
     dialects = [Dialect(separator, separator in ",;|" or (is_csv and separator == "\t")) for separator in SEPARATORS]
     samples = {dialect: _sample(lines, dialect) for dialect in dialects}
+    tabbed = all("\t" in line for line in lines[:SAMPLE_ROWS] if line.strip())
     # Only a header can show that a tab-separated file quotes its cells, as R's do.
-    for dialect in [*dialects, Dialect("\t", quoted=True)]:
+    for dialect in [*(dialects[:1] if tabbed else dialects), Dialect("\t", quoted=True)]:
         if layout := _under_header(location, dialect, samples.get(dialect) or _sample(lines, dialect), request):
             return layout
     samples = {dialect: _below_comments(rows, lines) for dialect, rows in samples.items()}
@@ -77,7 +78,9 @@ def find_layout(location: Location, lines: list[str], request: Request) -> Layou
     used = max(at + 1 for _, cells in rows for at, cell in enumerate(cells[:width]) if cell)
     least = 2 if request.kind == "labels" else 3
     places = by_position(cells[: max(used, least)], request, f"{location} line {index + 1}")
-    _warn_of_unknown_header(location, rows, places)
+    _refuse_half_header(rows[0][1], f"{location} line {rows[0][0] + 1}", request)
+    if not dialect.quoted and all(cell[:1] == cell[-1:] == '"' for _, cells in rows for cell in cells):
+        log.warning("%s quotes every name, and the quotes are kept; to drop them, give it the extension .csv", location)
     above = (at for at, line in enumerate(lines) if not _is_remark(line) and line.strip())
     return Layout(dialect, width, places, None, next(above, 0))
 
@@ -114,18 +117,15 @@ def _under_header(location: Location, dialect: Dialect, rows: list[Row], request
         if len(above) > HEADER_WITHIN:
             break
         remark = cells[0].startswith("#")
+        if dialect.separator == " " and cells[0] == "#":
+            cells = cells[1:]
         named = match_header(cells, sought)
-        # Prose can hold "from" and "to", so a comment or a row of words must also be as wide as the rows below it.
-        if named and (remark or dialect.separator == " "):
-            below = rows[at + 1 :] or rows[at:]
-            foreign = dialect.separator == " " and any(mark in "".join(cells) for mark in ",;|")
-            named = named if _usual_width(below) == (len(cells), 1.0) and not foreign else None
-        if named:
-            if above and not sought.columns and _is_data(above[-1], index, cells):
+        if named and _heads(cells, rows[at + 1 :], dialect, remark):
+            if not sought.columns and _is_data(above, index, cells):
                 if len(named) < len(cells):
                     return None
                 raise UserError(
-                    f"{location} line {index + 1} looks like a header, but the line above it looks like data; "
+                    f"{location} line {index + 1} looks like a header, but what is above it looks like data; "
                     "delete the lines above it, or start the file with a header"
                 )
             where = f"{location} line {index + 1}"
@@ -137,11 +137,31 @@ def _under_header(location: Location, dialect: Dialect, rows: list[Row], request
     return None
 
 
-def _is_data(row: Row, header_index: int, header: list[str]) -> bool:
-    """Whether the row above a header is as full as a triple, with no empty line to set it off as a title."""
-    index, cells = row
-    filled = sum(map(bool, cells)) >= sum(map(bool, header))
-    return index == header_index - 1 and len(cells) == len(header) and filled
+def _heads(cells: list[str], below: list[Row], dialect: Dialect, remark: bool) -> bool:
+    """Whether a row with a header's words suits the rows below it. Prose, too, can hold "from" and "to"."""
+    if dialect.separator == " " and any(mark in "".join(cells) for mark in ",;|"):
+        return False
+    if not below:
+        return True
+    if remark or dialect.separator == " ":
+        return _usual_width(below) == (len(cells), 1.0)
+    return any(len(row) > 1 for _, row in below)
+
+
+def _is_data(above: list[Row], header_index: int, header: list[str]) -> bool:
+    """Whether rows above a header are as full as triples. One such row, set off by an empty line, is a title."""
+    least = sum(map(bool, header))
+    full = [index for index, cells in above if len(cells) == len(header) and sum(map(bool, cells)) >= least]
+    return len(full) > 1 or header_index - 1 in full
+
+
+def _refuse_half_header(cells: list[str], where: str, request: Request) -> None:
+    named = match_header(cells, Request("queries")) if request.kind == "triples" and not request.given else None
+    if not named or len(named) == 3 or "relation" not in named:
+        return
+    if len(cells) == 2 or cells[named["relation"]].strip().lower() in ("relation", "predicate"):
+        missing = "tail" if "head" in named else "head"
+        raise UserError(f"{where} is a header with no {missing}; add one, or pass --columns HEAD RELATION TAIL")
 
 
 def _choose_dialect(location: Location, samples: dict[Dialect, list[Row]]) -> Dialect:
@@ -163,19 +183,3 @@ def _choose_dialect(location: Location, samples: dict[Dialect, list[Row]]) -> Di
         either = " or ".join(SEPARATORS[dialect.separator] for dialect in best)
         raise UserError(f"{location} line {index + 1} could be separated by {either}; add a header line to settle it")
     return best[0]
-
-
-def _warn_of_unknown_header(location: Location, rows: list[Row], places: Places) -> None:
-    """A first row that shares no name with the rows below, though they share names, may be a header in other words."""
-    (index, first), below = rows[0], [cells for _, cells in rows[1:]]
-    names = [cell for cells in below for cell in cells]
-    column = places.get("relation")
-    if column is None or len(below) < 5 or set(first) & set(names):
-        return
-    if 2 * len({cells[column] for cells in below if len(cells) > column}) <= len(below) < SAMPLE_ROWS - 1:
-        log.warning(
-            "%s line %d is read as data, though none of its names recurs; if it is a header, pass --columns %s",
-            location,
-            index + 1,
-            " ".join(map(shown, first)),
-        )

@@ -16,6 +16,7 @@ from bigkge.data.columns import TYPES, Request
 from bigkge.data.database import Database, open_database
 from bigkge.data.dataset import FALSE_SPLITS, NAME_FILES, NEGATIVES, TRIPLE
 from bigkge.data.names import Names
+from bigkge.data.nearest import shown
 from bigkge.data.numbering import Staged, distinct_triples, negatives_as_ids, number_names
 from bigkge.data.rows import Tally
 from bigkge.data.shares import DEFAULT_SHARE, check_shares
@@ -78,6 +79,8 @@ def prepare(
             dropped = "".join(f"; {reason}: {count:,}" for reason, count in (+tally.dropped).items())
             raise UserError(f"{_address(splits.sources['train'])} holds no triples{dropped}")
         number_names(database, writer, staged, typed=types is not None, labelled=labels is not None)
+        if tally.headerless and not request.columns:
+            _question_order(database, writer, staged["train"].rows, tally.headerless[0])
         relations = Names(Location.of(writer.folder / NAME_FILES["relation"]), "relation")
         draw = Draw(valid, test, seed, relations.ids(holdout_relations) if holdout_relations else None)
         moved = write_train(database, writer, draw, Path(work))
@@ -156,6 +159,31 @@ def _in_row_groups(tables: Iterator[pa.Table], where: str, size: int = 8 << 20) 
             held, filled = [], 0
     if held:
         yield pa.concat_tables(held)
+
+
+def _question_order(database: Database, writer: DatasetWriter, rows: int, where: str) -> None:
+    """Warn where a file that was read as head, relation, tail seems to be something else."""
+    entities, relations = writer.names["entity"], writer.names["relation"]
+    if relations > max(100, entities / 2):
+        log.warning(
+            "%s has %d relations for %d entities; if its second column is not the relation, pass the positions, "
+            "such as --columns 1 3 2",
+            where,
+            relations,
+            entities,
+        )
+    (first,) = database.run("SELECT head, relation, tail FROM train_rows WHERE file_row_number = 0")
+    if (
+        rows > 2 * relations
+        and database.count("train_rows WHERE relation = $name", name=first[1]) == 1
+        and database.count("train_rows WHERE head IN ($a, $b) OR tail IN ($a, $b)", a=first[0], b=first[2]) == 1
+    ):
+        log.warning(
+            "the first row of %s is read as a triple, though none of its names recurs; if it is a header, pass "
+            "--columns %s",
+            where,
+            " ".join(map(shown, first)),
+        )
 
 
 def _write_given(database: Database, writer: DatasetWriter, staged: dict[str, Staged], tally: Tally) -> None:

@@ -28,6 +28,7 @@ class Tally:
     passed: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     ignored_columns: dict[str, None] = field(default_factory=dict)
+    headerless: list[str] = field(default_factory=list)  # the files whose columns were read by position
 
     def bad_row(self, problem: str, request: Request) -> None:
         if not request.skip_bad_rows:

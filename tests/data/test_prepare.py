@@ -1,0 +1,264 @@
+import csv
+import json
+import logging
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bigkge.data.dataset import TRIPLE, Dataset
+from bigkge.data.output import write_tables
+from bigkge.data.prepare import describe, prepare
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+SHARED = Path(__file__).parents[3] / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the folder ../shared with sample inputs is absent")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return Location.of(tmp_path / "it's [a] *dataset")
+
+
+def table(triples):
+    return pa.table(dict(zip(TRIPLE, zip(*triples, strict=True), strict=True)))
+
+
+def stored(location, split="train"):
+    dataset = Dataset.open(location)
+    ids = np.concatenate([np.empty((0, 3), np.int64), *dataset.batches(split)])
+    names = (dataset.entity_names, dataset.relation_names, dataset.entity_names)
+    return sorted(zip(*(names[at].rows(ids[:, at])["name"].to_pylist() for at in range(3)), strict=True))
+
+
+def random_triples(count, entities=100):
+    drawn = np.random.default_rng(0).integers(0, [entities, 3, entities], (count, 3))
+    return [(f"e{head}", f"r{relation}", f"e{tail}") for head, relation, tail in drawn]
+
+
+def folder_of(path, files):
+    for name, content in files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_text(content)
+    return path
+
+
+any_name = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=6) | st.sampled_from(
+    ["NA", "007", "=1+1", "x'); DROP TABLE t;--", '"', "# a", "\\N", "\ufeffa", "a,b;c", "?"]
+)
+
+
+@pytest.mark.parametrize("form", ["csv", "tsv", "tsv.gz", "parquet", "frame"])
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(any_name, any_name.filter(str.strip), any_name), min_size=1, max_size=30))
+def test_any_names_come_back_exactly(form, triples):
+    if form.startswith("tsv"):
+        triples = [tuple(name.translate({9: "t", 10: "n", 13: "r"}) for name in triple) for triple in triples]
+    with tempfile.TemporaryDirectory() as folder:
+        source, out = Path(folder) / f"triples.{form}", Location.of(folder) / "out"
+        if form == "frame":
+            source = pd.DataFrame(triples, columns=TRIPLE)
+        elif form == "csv":
+            with source.open("w", newline="", encoding="utf-8") as file:
+                csv.writer(file).writerows([TRIPLE, *triples])
+        else:
+            write_tables([table(triples)], Location.of(source))
+        prepare(source, out, valid=0, test=0)
+        assert stored(out) == sorted(set(triples))
+
+
+def test_every_row_is_accounted_for(tmp_path, out):
+    source = tmp_path / "edges.csv"
+    source.write_text('Title\nhead,relation,tail,note\na,r,b,\n\na,r,b,x\nc,r\n"c,r,d,\nc,,d,\nb,r,a,\n')
+    with pytest.raises(UserError, match=r"line 6 .*--skip-bad-rows"):
+        prepare(source, out)
+    summary = prepare(source, out, valid=0, test=0, skip_bad_rows=True)
+    dropped = {"titles and comments": 1, "empty rows": 1, "repeats": 1, "bad rows": 3}
+    assert json.loads(json.dumps(summary))["rows"] == {"read": 8, "kept": 2, "dropped": dropped}
+    assert "8 read, 2 kept, 6 dropped" in describe(summary)
+    assert "Ignored columns: 'note'" in describe(summary)
+    assert stored(out) == [("a", "r", "b"), ("b", "r", "a")]
+
+
+def test_repeats_are_dropped_across_batches(out, monkeypatch):
+    monkeypatch.setattr("bigkge.data.numbering.BATCH_ROWS", 7)
+    triples = random_triples(300, entities=4)
+    prepare(table(triples), out, valid=0, test=0)
+    assert stored(out) == sorted(set(triples))
+
+
+def test_a_pair_stays_in_one_split_as_the_graph_grows(out):
+    triples = random_triples(6000)
+    prepare(table(triples[:3000]), out / "small", valid=0.1, test=0.2)
+    summary = prepare(table([*triples, ("a new one", "r0", "e1")]), out / "large", valid=0.1, test=0.2)
+    pairs = {}
+    for split, share in (("train", 0.7), ("valid", 0.1), ("test", 0.2)):
+        assert set(stored(out / "small", split)) <= set(stored(out / "large", split))
+        assert summary["triples"][split] / summary["rows"]["kept"] == pytest.approx(share, abs=0.025)
+        for head, _, tail in stored(out / "large", split):
+            assert pairs.setdefault(frozenset((head, tail)), split) == split
+
+
+def test_train_has_every_entity_of_a_drawn_split(out):
+    triples = random_triples(1000, entities=600)
+    summary = prepare(table(triples), out, valid=0.2, test=0.2)
+    assert summary["moved_to_train"] > 0
+    assert len({name for triple in stored(out) for name in triple[::2]}) == summary["entities"]
+    assert sorted(stored(out) + stored(out, "valid") + stored(out, "test")) == sorted(set(triples))
+
+
+def test_the_fingerprint_follows_the_content_alone(out):
+    triples = random_triples(500)
+    first = prepare(table(triples), out / "a")["fingerprint"]
+    assert prepare(table(triples[::-1]), out / "b", memory=6 * 10**8)["fingerprint"] == first
+    assert prepare(table(triples), out / "c", seed=1)["fingerprint"] != first
+    renamed = [(head, relation.upper(), tail) for head, relation, tail in triples]
+    assert prepare(table(renamed), out / "d")["fingerprint"] != first
+
+
+def test_held_out_triples_come_from_the_named_relations(out):
+    source = table(random_triples(2000))
+    with pytest.raises(UserError, match="did you mean 'r1'"):
+        prepare(source, out, holdout_relations=["R1"])
+    prepare(source, out, holdout_relations=["r1"])
+    assert {relation for split in ("valid", "test") for _, relation, _ in stored(out, split)} == {"r1"}
+
+
+def test_given_splits_are_kept_and_their_leaks_counted(tmp_path, out):
+    files = {
+        "Train.txt": "a r b\nb r c\n",
+        "dev.txt": "a r b\nc q b\n",
+        "graph-test.txt": "a r new\nc q b\n",
+        "false/test.txt": "c r a\nc r nowhere\n",
+        "README.md": "words",
+    }
+    summary = prepare(folder_of(tmp_path / "graph", files), out)
+    assert summary["triples"] == {"train": 2, "valid": 2, "test": 2, "test_false": 1}
+    assert summary["overlap"] == {"valid": 1, "test": 1, "test_false": 0}
+    assert summary["reversed"] == summary["unseen_relation"] == {"valid": 1, "test": 1}
+    assert (summary["unseen"], summary["entities_unseen_in_train"]) == ({"valid": 0, "test": 1}, 1)
+    assert summary["rows"]["dropped"] == {"false triples with a name that no true triple has": 1}
+    assert summary["ignored_files"] == ["README.md"]
+    assert stored(out, "test_false") == [("c", "r", "a")]
+    with pytest.raises(UserError, match="leave out --test"):
+        prepare(tmp_path / "graph", out / "again", test=0.1)
+
+
+def test_a_missing_split_is_drawn_when_asked_for(tmp_path, out):
+    train = "\n".join(map(" ".join, random_triples(1000)))
+    source = folder_of(tmp_path / "graph", {"train.txt": train, "test.txt": "e1 r0 e2"})
+    assert prepare(source, out / "a")["triples"]["valid"] == 0
+    assert prepare(source, out / "b", valid=0.1)["triples"]["valid"] > 50
+    assert stored(out / "b", "test") == [("e1", "r0", "e2")]
+
+
+def test_types_keep_names_apart_and_labels_follow_them(tmp_path, out):
+    files = {"a.csv": "source,type,target,kind,link\n7,gene,7,disease,causes\n", "b.csv": "id,name\ngene::7,A1\nx,y\n"}
+    folder_of(tmp_path, files)
+    summary = prepare(tmp_path / "a.csv", out, types=["type", "kind"], labels=tmp_path / "b.csv")
+    assert stored(out) == [("gene::7", "causes", "disease::7")]
+    assert summary["labels"] == {"read": 2, "used": 1}
+    assert Dataset.open(out).entity_names.rows(np.array([1, 0])).to_pylist() == [
+        {"name": "gene::7", "type": "gene", "label": "A1"},
+        {"name": "disease::7", "type": "disease", "label": None},
+    ]
+
+
+def test_a_triples_own_negatives_are_kept(tmp_path, out):
+    source = folder_of(tmp_path / "graph", {"train.txt": "0 r 1\n1 r 2\n"})
+    lists = {"head_negatives": [[0, 3], [2], [1]], "tail_negatives": [None, [1, 1, 0], [0]]}
+    held = pa.table({"head": [2, 0, 0], "relation": ["r"] * 3, "tail": [0, 2, 2], **lists})
+    pq.write_table(held, source / "test.parquet")
+    assert prepare(source, out)["entities"] == 4
+    ((triples, heads, tails),) = Dataset.open(out).negatives("test", 10)
+    assert triples.tolist() == [[0, 0, 2], [2, 0, 0]]
+    assert heads.tolist() == [[2, -1], [0, 3]]
+    assert tails.tolist() == [[1, 1, 0], [-1, -1, -1]]
+    with pytest.raises(UserError, match="head_negatives"):
+        next(Dataset.open(out).negatives("train", 10))
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "warning"),
+    [("who,what,whom\n", "{0},{1},{2}\n", "--columns 'who' 'what' 'whom'"), ("", "{0},{2},{1}\n", "--columns 1 3 2")],
+)
+def test_a_doubtful_file_without_a_header_gets_a_warning(tmp_path, out, caplog, header, row, warning):
+    (tmp_path / "a.csv").write_text(header + "".join(row.format(*triple) for triple in random_triples(900, 200)))
+    with caplog.at_level(logging.WARNING, "bigkge"):
+        prepare(tmp_path / "a.csv", out)
+    assert warning in caplog.text
+
+
+def test_only_a_dataset_is_replaced_and_only_when_told(tmp_path, out):
+    old, new = [("a", "r", "b")], [("c", "r", "d")]
+    prepare(table(old), out)
+    with pytest.raises(UserError, match="--overwrite"):
+        prepare(table(new), out)
+    with pytest.raises(UserError, match="has no tail"):
+        prepare(table([("c", "r", "")]), out, overwrite=True, scratch=tmp_path)
+    assert stored(out) == old
+    prepare(table(new), out, overwrite=True)
+    assert stored(out) == new
+    assert Location.of(tmp_path).children() == [out]
+    with pytest.raises(UserError, match="not a dataset"):
+        prepare(table(new), out.parent, overwrite=True)
+    (out / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match=r"would delete notes\.txt"):
+        prepare(table(new), out, overwrite=True)
+
+
+def test_the_old_dataset_comes_back_if_the_new_one_fails_to_arrive(out, monkeypatch):
+    prepare(table([("a", "r", "b")]), out)
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Location, "put", full_disk)
+    with pytest.raises(UserError, match="No space left"):
+        prepare(table([("c", "r", "d")]), out, overwrite=True)
+    assert stored(out) == [("a", "r", "b")]
+    assert out.parent.children() == [out]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"valid": 5}, "--valid"),
+        ({"test": float("nan")}, "--test"),
+        ({"valid": 0.5, "test": 0.5}, "no triples for train"),
+        ({"memory": 10**6}, "at least"),
+        ({"columns": ["head"]}, "--columns"),
+        ({"types": ["a", "b"]}, "--types"),
+        ({"labels": "missing.tsv"}, "does not exist"),
+    ],
+)
+def test_a_bad_setting_is_refused_and_leaves_nothing(out, settings, cause):
+    with pytest.raises(UserError, match=cause):
+        prepare(table([("a", "r", "b")]), out, **settings)
+    assert out.parent.children() == []
+
+
+@needs_shared
+def test_the_sample_inputs_give_what_is_expected(out):
+    for name, case in json.loads((SHARED / "inputs/expected.json").read_text()).items():
+        options = {"valid": 0, "test": 0, "columns": case["args"][1:4] or None, "types": case["args"][5:] or None}
+        if "triples" in case:
+            prepare(SHARED / "inputs" / name, out / name, **options)
+            assert stored(out / name) == sorted(map(tuple, case["triples"])), name
+        else:
+            with pytest.raises(UserError, match=case["error_mentions"]):
+                prepare(SHARED / "inputs" / name, out / name, **options)
+
+
+@needs_shared
+def test_a_public_graph_has_its_published_counts(out):
+    summary = prepare(SHARED / "data/wn18rr", out)
+    assert (summary["entities"], summary["relations"], summary["unseen"]["test"]) == (40_943, 11, 210)
+    assert summary["triples"] == {"train": 86_835, "valid": 3_034, "test": 3_134}
