@@ -19,9 +19,9 @@ def adagrad_step(
 ) -> None:
     """Update `table` (R, w) and `state` in place, unseen by autograd.
 
-    A piece is rows (n,) with their gradients (n, w), or None with a gradient for every row. A row's gradients are summed
-    first, in the order given. `state` is (R, 1) for row-wise Adagrad or (R, w) for elementwise; where it is negative,
-    the row or element is frozen. With `max_norm`, each row used is then scaled back into that ball.
+    A piece is rows (n,) with their gradients (n, w), or None with a gradient for every row. A row's gradients are
+    summed first, in the order given. `state` is (R, 1) for row-wise Adagrad or (R, w) for elementwise; where it is
+    negative, the row or element is frozen. With `max_norm`, each row used is then scaled back into that ball.
     """
     count, width = table.shape
     if state.shape not in ((count, 1), (count, width)):

@@ -15,7 +15,7 @@ Piece = tuple[Tensor | None, Tensor]
 EPSILON = 1e-10
 AHEAD = 4  # rows fetched before their turn, since a large table's rows are never in the cache
 SCRAMBLE = 0x5851F42D4C957F2D  # an odd multiplier that spreads row numbers over a hash table
-# The columns of the work list. ROW, FIRST and LAST are filled for each distinct row, ADDRESS and NEXT for each gradient.
+# The lines of the work list. ROW, FIRST and LAST are for each distinct row, ADDRESS and NEXT for each gradient.
 ROW, FIRST, LAST, ADDRESS, NEXT = range(5)
 
 
@@ -33,7 +33,7 @@ def fused_step(table: Tensor, state: Tensor, pieces: Sequence[Piece], rate: floa
     if count < 0:
         raise IndexError(f"a gradient names a row outside a table of {len(table)} rows")
     limit = math.inf if max_norm is None else float(max_norm)
-    sums = scratch(-(-width // 16) * 16)
+    sums = scratch(1, -(-width // 16) * 16)
     _update.over_rows(count, width * total // count, count, chains, table, state, float(rate), limit, sums)
 
 

@@ -4,6 +4,7 @@ Queries are (chunks, queries, dim), candidates (chunks, candidates, dim) and sco
 """
 
 import functools
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,10 @@ from torch.autograd.function import once_differentiable
 from bigkge.models.kernels import cpu_distances, formulas
 from bigkge.models.kernels.cpu_products import matmul
 from bigkge.models.kernels.launch import dense_rows, fusable
+from bigkge.models.kernels.tiles import FEATURES
+
+_BF16_FEATURES = {"+avx512bf16", "+amx-bf16", "+bf16"}
+_PRECISION_LOCK = threading.Lock()
 
 
 def l1_scores(query: Tensor, candidates: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -87,28 +92,39 @@ class _Distance(torch.autograd.Function):
 class _Dot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, candidates: Tensor, bf16: bool) -> Tensor:
-        ctx.native = bf16 and _has_bf16_products(query.device)
+        ctx.native = bf16 and query.dtype is torch.float32 and _has_bf16_products(query.device)
         if bf16:
-            dtype = torch.bfloat16 if ctx.native else query.dtype
+            dtype = torch.bfloat16 if ctx.native and query.is_cuda else query.dtype
             query, candidates = query.bfloat16().to(dtype), candidates.bfloat16().to(dtype)
         ctx.save_for_backward(query, candidates)
-        return _product(query, candidates.mT)
+        return _product(query, candidates.mT, ctx.native)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         query, candidates = ctx.saved_tensors
         grad = grad.to(query.dtype)
-        query_grad = _product(grad, candidates) if ctx.needs_input_grad[0] else None
-        return query_grad, _product(grad.mT, query) if ctx.needs_input_grad[1] else None, None
+        query_grad = _product(grad, candidates, ctx.native) if ctx.needs_input_grad[0] else None
+        return query_grad, _product(grad.mT, query, ctx.native) if ctx.needs_input_grad[1] else None, None
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    if fusable(left, right):
-        return matmul(left, right)
-    return torch.bmm(left, right, torch.float32) if left.dtype is torch.bfloat16 else torch.bmm(left, right)
+def _product(left: Tensor, right: Tensor, native_bf16: bool) -> Tensor:
+    if not native_bf16:
+        return matmul(left, right) if fusable(left, right) else torch.bmm(left, right)
+    if left.is_cuda:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    # On a CPU, only this setting gives bf16 products whose sums are not rounded to bf16 too.
+    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    with _PRECISION_LOCK:
+        before, settings.fp32_precision = settings.fp32_precision, "bf16"
+        try:
+            return torch.bmm(left, right)
+        finally:
+            settings.fp32_precision = before
 
 
 @functools.cache
 def _has_bf16_products(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and not _BF16_FEATURES.isdisjoint(FEATURES)

@@ -1,8 +1,11 @@
 """All-pairs L1 and block-L2 scores on the CPU.
 
 Forward, lanes run along the candidates, so every cell adds up its terms in the same order. Backward, lanes run along
-the dimensions and threads split those, so no two threads add to the same gradient.
+the dimensions and threads split those, so no two threads add to the same gradient. Tiles are the largest that LLVM
+keeps within AVX2's 16 registers.
 """
+
+import math
 
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,12 +16,14 @@ from bigkge.models.kernels.tile_memory import (
     load_packed,
     load_tile,
     pack_transposed,
+    prefetch,
     spread,
     store,
     store_packed,
 )
 from bigkge.models.kernels.tiles import (
     LANES,
+    Tile,
     add_products,
     as_column,
     as_row,
@@ -26,14 +31,15 @@ from bigkge.models.kernels.tiles import (
     sqrt,
     twice_rsqrt,
     twice_sign,
+    where,
     zeros,
 )
 
-ROWS, VECTORS = 2, 4  # the forward tile: queries by vectors of candidates
-BACK_ROWS = 3  # queries whose gradients the backward pass keeps in registers
+ROWS, VECTORS = 3, 2  # the forward tile: queries by vectors of candidates
 PANEL = VECTORS * LANES
-DEPTH = 128  # dimensions in a panel of candidates, which stays in the L1 cache
-QUERIES = 256  # in one forward task
+DEPTH = 256  # dimensions in a panel of candidates, which stays in the L1 cache
+QUERIES = 96 * ROWS  # in one forward task
+PLAIN_ROWS, SCALED_ROWS = 4, 2  # queries whose gradients the backward pass keeps in registers
 CANDIDATES = 256  # whose gradients stay in the L1 cache
 LINE = 16  # dimensions in one backward task: a cache line
 TINY = 1e-30  # keeps the inverse of a zero distance finite, so that its gradient is zero
@@ -41,7 +47,7 @@ TINY = 1e-30  # keeps the inverse of a zero distance finite, so that its gradien
 
 def l1_forward(query: Tensor, candidates: Tensor, scale: Tensor | None) -> Tensor:
     scores, tasks, work = _plan_forward(query, candidates)
-    _l1_forward(tasks, work, query, candidates, scale, scores, scratch(DEPTH, PANEL))
+    _l1_forward(tasks, work, query, candidates, scale, -1.0, scores, scratch(1, DEPTH, PANEL))
     return scores
 
 
@@ -49,24 +55,24 @@ def l1_backward(
     query: Tensor, candidates: Tensor, scale: Tensor | None, grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     chunks, queries, dim = query.shape
-    if (
-        scale is None and queries % BACK_ROWS
-    ):  # rows past the last need a zero gradient, or a zero scale, to add nothing
-        padding = (0, 0, 0, -queries % BACK_ROWS)
-        query_grad, candidates_grad, _ = l1_backward(pad(query, padding), candidates, None, pad(grad, padding))
-        return query_grad[:, :queries], candidates_grad, None
-    grads = query.new_empty(query.shape), query.new_empty(candidates.shape)
-    scale_grad = None if scale is None else query.new_empty(query.shape)
-    packed = scratch(CANDIDATES * 2 * LANES)
-    _l1_backward(
-        chunks * -(-dim // LINE), grad.numel() * dim, query, candidates, scale, grad, *grads, scale_grad, packed
-    )
-    return *grads, scale_grad
+    tasks, work, packed = chunks * -(-dim // LINE), grad.numel() * dim, scratch(1, CANDIDATES * 2 * LANES)
+    candidates_grad = candidates.new_empty(candidates.shape)
+    if scale is not None:
+        query_grad, scale_grad = query.new_empty(query.shape), query.new_empty(query.shape)
+        _scaled_l1_backward(
+            tasks, work, query, candidates, scale, grad, query_grad, candidates_grad, scale_grad, packed
+        )
+        return query_grad, candidates_grad, scale_grad
+    if queries % PLAIN_ROWS:  # a tile's spare rows need a gradient of zero
+        grad = pad(grad, (0, 0, 0, -queries % PLAIN_ROWS))
+    query_grad = query.new_empty(query.shape)
+    _l1_backward(tasks, work, query, candidates, grad, query_grad, candidates_grad, packed)
+    return query_grad, candidates_grad, None
 
 
 def block_l2_forward(query: Tensor, candidates: Tensor) -> Tensor:
     scores, tasks, work = _plan_forward(query, candidates)
-    _block_l2_forward(tasks, work, query, candidates, scores, scratch(3, DEPTH, PANEL).flatten(0, 1))
+    _block_l2_forward(tasks, work, query, candidates, scores, scratch(3, DEPTH // 2, PANEL))
     return scores
 
 
@@ -75,7 +81,7 @@ def block_l2_backward(query: Tensor, candidates: Tensor, grad: Tensor) -> tuple[
     grads = query.new_empty(query.shape), query.new_empty(candidates.shape)
     planes = [tensor.unflatten(2, (3, dim // 3)) for tensor in (query, candidates, *grads)]
     tasks = chunks * -(-dim // (3 * LINE))
-    _block_l2_backward(tasks, grad.numel() * dim, grad, *planes, scratch(CANDIDATES // 2 * 6 * LANES))
+    _block_l2_backward(tasks, grad.numel() * dim, grad, *planes, scratch(1, CANDIDATES // 2 * 7 * LANES))
     return grads
 
 
@@ -95,8 +101,9 @@ def _forward_task(task: int, scores: Array) -> tuple[int, int, int, int]:
 
 @Kernel
 def _l1_forward(
-    task: int, worker: int, query: Array, candidates: Array, scale: Array, scores: Array, panel: Array
+    task: int, worker: int, query: Array, candidates: Array, scale: Array, minus: float, scores: Array, panel: Array
 ) -> None:
+    """`minus` is a −1 that the compiler can't see, which moves a subtraction from busy adders to idle multipliers."""
     chunk, first, stop, j = _forward_task(task, scores)
     for start in range(0, query.shape[2], DEPTH):
         depth = min(DEPTH, query.shape[2] - start)
@@ -107,7 +114,7 @@ def _l1_forward(
                 q = spread(query, (chunk, i, start + k), ROWS)
                 c = load_packed(panel, (worker, k, 0), VECTORS)
                 if scale is None:
-                    total -= abs(q - c)
+                    total -= abs(fma(minus, c, q))
                 else:
                     total -= abs(fma(-spread(scale, (chunk, i, start + k), ROWS), c, q))
             if start:
@@ -115,8 +122,72 @@ def _l1_forward(
             store(scores, (chunk, i, j), total)
 
 
+@subroutine
+def _backward_task(task: int, dim: int) -> tuple[int, range]:
+    """The chunk, and where each vector of dimensions starts."""
+    lines = -(-dim // LINE)
+    first = task % lines * LINE
+    return task // lines, range(first, min(first + LINE, dim), LANES)
+
+
+@subroutine
+def _pack_candidates(candidates: Array, chunk: int, first: int, k: int, packed: Array, worker: int) -> int:
+    """Lay out a vector of each candidate, followed by one for twice its gradient. Returns how many there are."""
+    count = min(CANDIDATES, candidates.shape[1] - first)
+    for j in range(count):
+        store_packed(packed, (worker, 2 * j * LANES), load(candidates, (chunk, first + j, k)))
+        store_packed(packed, (worker, (2 * j + 1) * LANES), zeros(1, 1))
+    return count
+
+
+@subroutine
+def _unpack_gradients(candidates_grad: Array, chunk: int, first: int, k: int, packed: Array, worker: int) -> None:
+    for j in range(min(CANDIDATES, candidates_grad.shape[1] - first)):
+        store(candidates_grad, (chunk, first + j, k), 0.5 * load_packed(packed, (worker, (2 * j + 1) * LANES), 1))
+
+
 @Kernel
 def _l1_backward(
+    task: int,
+    worker: int,
+    query: Array,
+    candidates: Array,
+    grad: Array,
+    query_grad: Array,
+    candidates_grad: Array,
+    packed: Array,
+) -> None:
+    chunk, starts = _backward_task(task, query.shape[2])
+    for k in starts:
+        for first in range(0, candidates.shape[1], CANDIDATES):
+            count = _pack_candidates(candidates, chunk, first, k, packed, worker)
+            for i in range(0, query.shape[1], PLAIN_ROWS):
+                for coming in range(i + PLAIN_ROWS, i + 2 * PLAIN_ROWS):
+                    prefetch(query, (chunk, coming, k))
+                    prefetch(query_grad, (chunk, coming, k))
+                q = load_tile(query, (chunk, i, k), PLAIN_ROWS, 1) + 0.0  # which turns -0.0 into 0.0
+                dq = zeros(PLAIN_ROWS, 1)
+                for j in range(count):
+                    g = spread(grad, (chunk, i, first + j), PLAIN_ROWS)
+                    sign = twice_sign(q - load_packed(packed, (worker, 2 * j * LANES), 1))
+                    dq = fma(g, sign, dq)
+                    at = worker, (2 * j + 1) * LANES
+                    store_packed(packed, at, add_products(load_packed(packed, at, 1), g, sign))
+                dq *= -0.5
+                if first:
+                    dq += load_tile(query_grad, (chunk, i, k), PLAIN_ROWS, 1)
+                store(query_grad, (chunk, i, k), dq)
+            _unpack_gradients(candidates_grad, chunk, first, k, packed, worker)
+
+
+@subroutine
+def _crossing(q: Tile, s: Tile) -> tuple[Tile, Tile]:
+    """`(u, sign)` such that `q − s·c` has the sign of `sign · (u − c)`, which saves a product in the inner loop."""
+    return where(abs(s) > 0.0, q / s + 0.0, math.inf), 0.5 * twice_sign(where(abs(s) > 0.0, s, q + 0.0))
+
+
+@Kernel
+def _scaled_l1_backward(
     task: int,
     worker: int,
     query: Array,
@@ -128,67 +199,51 @@ def _l1_backward(
     scale_grad: Array,
     packed: Array,
 ) -> None:
-    queries, dim = query.shape[1], query.shape[2]
-    lines = -(-dim // LINE)
-    chunk, line = task // lines, task % lines * LINE
-    for k in range(line, min(line + LINE, dim), LANES):
+    chunk, starts = _backward_task(task, query.shape[2])
+    for k in starts:
         for first in range(0, candidates.shape[1], CANDIDATES):
-            count = min(CANDIDATES, candidates.shape[1] - first)
-            for j in range(count):  # each candidate, followed by its gradient
-                store_packed(packed, (worker, 2 * j * LANES), load(candidates, (chunk, first + j, k)))
-                store_packed(packed, (worker, (2 * j + 1) * LANES), zeros(1, 1))
-            for i in range(0, queries, BACK_ROWS):
-                q = load_tile(query, (chunk, i, k), BACK_ROWS, 1) + 0.0  # no -0.0 can come of this, less anything
-                dq = zeros(BACK_ROWS, 1)
-                ds = zeros(BACK_ROWS, 1)
-                if scale is not None:
-                    s = load_tile(scale, (chunk, i, k), BACK_ROWS, 1)
+            count = _pack_candidates(candidates, chunk, first, k, packed, worker)
+            for i in range(0, query.shape[1], SCALED_ROWS):
+                for coming in range(i + SCALED_ROWS, i + 2 * SCALED_ROWS):
+                    prefetch(query, (chunk, coming, k))
+                    prefetch(scale, (chunk, coming, k))
+                    prefetch(query_grad, (chunk, coming, k))
+                    prefetch(scale_grad, (chunk, coming, k))
+                s = load_tile(scale, (chunk, i, k), SCALED_ROWS, 1)  # zero in spare rows, which so add nothing
+                u, sign = _crossing(load_tile(query, (chunk, i, k), SCALED_ROWS, 1), s)
+                size = abs(s)
+                dq = ds = other_ds = zeros(SCALED_ROWS, 1)
                 for j in range(count):
                     c = load_packed(packed, (worker, 2 * j * LANES), 1)
-                    dc = load_packed(packed, (worker, (2 * j + 1) * LANES), 1)
-                    g = spread(grad, (chunk, i, first + j), BACK_ROWS)
-                    if scale is None:
-                        sign = twice_sign(q - c)
-                        dq = fma(g, sign, dq)
-                        dc = add_products(dc, g, sign)
-                    else:
-                        pull = g * twice_sign(fma(-s, c, q))
-                        dq += pull
-                        ds = fma(pull, c, ds)
-                        dc = add_products(dc, pull, s)
-                    store_packed(packed, (worker, (2 * j + 1) * LANES), dc)
-                dq *= -0.5
-                store(
-                    query_grad, (chunk, i, k), dq + load_tile(query_grad, (chunk, i, k), BACK_ROWS, 1) if first else dq
-                )
-                if scale is not None:
-                    ds *= 0.5
-                    if first:
-                        ds += load_tile(scale_grad, (chunk, i, k), BACK_ROWS, 1)
-                    store(scale_grad, (chunk, i, k), ds)
-            for j in range(count):
-                dc = load_packed(packed, (worker, (2 * j + 1) * LANES), 1)
-                store(candidates_grad, (chunk, first + j, k), 0.5 * dc)
+                    pull = spread(grad, (chunk, i, first + j), SCALED_ROWS) * twice_sign(u - c)
+                    dq += pull
+                    ds, other_ds = other_ds, fma(pull, c, ds)  # two sums take turns, to hide the latency of one
+                    at = worker, (2 * j + 1) * LANES
+                    store_packed(packed, at, add_products(load_packed(packed, at, 1), pull, size))
+                dq, ds = -0.5 * sign * dq, 0.5 * sign * (ds + other_ds)
+                if first:
+                    dq += load_tile(query_grad, (chunk, i, k), SCALED_ROWS, 1)
+                    ds += load_tile(scale_grad, (chunk, i, k), SCALED_ROWS, 1)
+                store(query_grad, (chunk, i, k), dq)
+                store(scale_grad, (chunk, i, k), ds)
+            _unpack_gradients(candidates_grad, chunk, first, k, packed, worker)
 
 
 @Kernel
 def _block_l2_forward(task: int, worker: int, query: Array, candidates: Array, scores: Array, panel: Array) -> None:
     chunk, first, stop, j = _forward_task(task, scores)
-    points = query.shape[2] // 3
-    for start in range(0, points, DEPTH):
-        depth = min(DEPTH, points - start)
+    points, slot = query.shape[2] // 3, 3 * worker
+    for start in range(0, points, DEPTH // 2):
+        depth = min(DEPTH // 2, points - start)
         for axis in range(3):
-            pack_transposed(candidates, chunk, j, axis * points + start, depth, panel, 3 * worker + axis)
+            pack_transposed(candidates, chunk, j, axis * points + start, depth, panel, slot + axis)
         for i in range(first, stop):
             total = zeros(1, VECTORS)
             for k in range(depth):
-                x = spread(query, (chunk, i, start + k), 1) - load_packed(panel, (3 * worker, k, 0), VECTORS)
-                y = spread(query, (chunk, i, points + start + k), 1) - load_packed(
-                    panel, (3 * worker + 1, k, 0), VECTORS
-                )
-                z = spread(query, (chunk, i, 2 * points + start + k), 1) - load_packed(
-                    panel, (3 * worker + 2, k, 0), VECTORS
-                )
+                at = start + k
+                x = spread(query, (chunk, i, at), 1) - load_packed(panel, (slot, k, 0), VECTORS)
+                y = spread(query, (chunk, i, at + points), 1) - load_packed(panel, (slot + 1, k, 0), VECTORS)
+                z = spread(query, (chunk, i, at + 2 * points), 1) - load_packed(panel, (slot + 2, k, 0), VECTORS)
                 total -= sqrt(fma(z, z, fma(y, y, x * x)))
             if start:
                 total += load_tile(scores, (chunk, i, j), 1, VECTORS)
@@ -206,29 +261,36 @@ def _block_l2_backward(
     candidates_grad: Array,
     packed: Array,
 ) -> None:
-    points = query.shape[3]
-    lines = -(-points // LINE)
-    chunk, line = task // lines, task % lines * LINE
-    for k in range(line, min(line + LINE, points), LANES):
+    chunk, starts = _backward_task(task, query.shape[3])
+    for k in starts:
         for first in range(0, candidates.shape[1], CANDIDATES // 2):
             count = min(CANDIDATES // 2, candidates.shape[1] - first)
-            for j in range(count):  # each candidate's x, y and z, followed by their gradients
-                store_packed(
-                    packed, (worker, 6 * j * LANES), as_row(load_tile(candidates, (chunk, first + j, 0, k), 3, 1))
-                )
+            for j in range(count):  # each candidate's x, y and z, followed by twice their gradients
+                point = load_tile(candidates, (chunk, first + j, 0, k), 3, 1)
+                store_packed(packed, (worker, 6 * j * LANES), as_row(point))
                 store_packed(packed, (worker, (6 * j + 3) * LANES), zeros(1, 3))
             for i in range(query.shape[1]):
+                for axis in range(3):
+                    prefetch(query, (chunk, i + 1, axis, k))
+                    prefetch(query_grad, (chunk, i + 1, axis, k))
                 q = load_tile(query, (chunk, i, 0, k), 3, 1)
+                # The long wait for each inverse distance has a loop of its own, where many can overlap.
+                for j in range(count):
+                    gap = q - as_column(load_packed(packed, (worker, 6 * j * LANES), 3))
+                    inverse = twice_rsqrt(add_products(zeros(1, 1) + TINY, gap, gap))
+                    store_packed(packed, (worker, (3 * CANDIDATES + j) * LANES), inverse)
                 dq = zeros(3, 1)
                 for j in range(count):
                     gap = q - as_column(load_packed(packed, (worker, 6 * j * LANES), 3))
-                    squared = add_products(zeros(1, 1) + TINY, gap, gap)
-                    pull = gap * (spread(grad, (chunk, i, first + j), 1) * twice_rsqrt(squared))
-                    dq += pull
-                    dc = load_packed(packed, (worker, (6 * j + 3) * LANES), 3)
-                    store_packed(packed, (worker, (6 * j + 3) * LANES), dc + as_row(pull))
+                    inverse = load_packed(packed, (worker, (3 * CANDIDATES + j) * LANES), 1)
+                    pull = spread(grad, (chunk, i, first + j), 1) * inverse
+                    dq = fma(gap, pull, dq)
+                    at = worker, (6 * j + 3) * LANES
+                    store_packed(packed, at, fma(as_row(gap), pull, load_packed(packed, at, 3)))
                 dq *= -0.5
-                store(query_grad, (chunk, i, 0, k), dq + load_tile(query_grad, (chunk, i, 0, k), 3, 1) if first else dq)
+                if first:
+                    dq += load_tile(query_grad, (chunk, i, 0, k), 3, 1)
+                store(query_grad, (chunk, i, 0, k), dq)
             for j in range(count):
                 dc = load_packed(packed, (worker, (6 * j + 3) * LANES), 3)
                 store(candidates_grad, (chunk, first + j, 0, k), 0.5 * as_column(dc))

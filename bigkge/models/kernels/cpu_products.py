@@ -5,7 +5,6 @@ from torch import Tensor
 
 from bigkge.models.kernels.launch import Array, Kernel, scratch
 from bigkge.models.kernels.tile_memory import (
-    load,
     load_packed,
     load_tile,
     pack_transposed,
@@ -21,6 +20,9 @@ ROWS, VECTORS = 6, 2  # the tile of the result that stays in registers
 PANEL = VECTORS * LANES
 DEPTH = 256  # terms added in one pass over a tile
 COLUMNS = 256  # of the right matrix, packed at once to stay in the L2 cache
+BAND = 8 * ROWS  # rows of a transposed left matrix packed at once: whole tiles, and whole cache lines
+BAND_VECTORS = BAND // LANES
+AHEAD = 8  # rows between the one being packed and the one being fetched
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -30,10 +32,10 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     result = left.new_empty((chunks, rows, columns))
     left, left_turned = _dense_side(left)
     right, right_turned = _dense_side(right)
-    height, width = _block_shape(chunks, rows, columns)
-    packed = scratch(COLUMNS // PANEL + 1, DEPTH, PANEL).flatten(0, 1)
+    height, width = _block_shape(chunks, rows, columns, torch.get_num_threads())
+    packed = scratch(1, DEPTH, BAND), scratch(COLUMNS // PANEL, DEPTH, PANEL)
     tasks = chunks * -(-rows // height) * -(-columns // width)
-    _matmul(tasks, result.numel() * depth // 8, left, left_turned, right, right_turned, result, height, width, packed)
+    _matmul(tasks, result.numel() * depth // 8, left, left_turned, right, right_turned, result, height, width, *packed)
     return result
 
 
@@ -44,9 +46,8 @@ def _dense_side(matrices: Tensor) -> tuple[Tensor, bool]:
     return matrices if matrices.stride(2) == 1 else matrices.contiguous(), False
 
 
-def _block_shape(chunks: int, rows: int, columns: int) -> tuple[int, int]:
+def _block_shape(chunks: int, rows: int, columns: int, threads: int) -> tuple[int, int]:
     """A task's share of the result: as large as keeps the threads evenly busy, since each task packs its own inputs."""
-    threads = torch.get_num_threads()
     down, across = 1, -(-columns // COLUMNS)
     while (tasks := chunks * down * across) % threads and tasks < 4 * threads:
         if rows // down > 2 * columns // across:
@@ -67,6 +68,7 @@ def _matmul(
     result: Array,
     height: int,
     width: int,
+    band: Array,
     packed: Array,
 ) -> None:
     rows, columns = result.shape[1], result.shape[2]
@@ -74,22 +76,26 @@ def _matmul(
     down, across = -(-rows // height), -(-columns // width)
     chunk, top, first = task // across // down, task // across % down * height, task % across * width
     panels = -(-min(width, columns - first) // PANEL)
-    strip = worker * (COLUMNS // PANEL + 1)  # the worker's first slot is for the left matrix, the rest for the right
+    slot = worker * (COLUMNS // PANEL)
     for start in range(0, terms, DEPTH):
         depth = min(DEPTH, terms - start)
         if right_turned:
             for p in range(panels):
-                pack_transposed(right, chunk, first + p * PANEL, start, depth, packed, strip + 1 + p)
+                pack_transposed(right, chunk, first + p * PANEL, start, depth, packed, slot + p)
         else:
-            for group in range(0, depth, 8):
+            for group in range(0, depth, AHEAD):
                 for p in range(panels):
-                    for k in range(group, min(group + 8, depth)):
+                    for k in range(group, min(group + AHEAD, depth)):
+                        prefetch(right, (chunk, start + k + AHEAD, first + p * PANEL))
                         row = load_tile(right, (chunk, start + k, first + p * PANEL), 1, VECTORS)
-                        store_packed(packed, (strip + 1 + p, k, 0), row)
+                        store_packed(packed, (slot + p, k, 0), row)
         for i in range(top, min(top + height, rows), ROWS):
-            if left_turned:
+            offset = (i - top) % BAND
+            if left_turned and offset == 0:
                 for k in range(depth):
-                    store_packed(packed, (strip, k, 0), load(left, (chunk, start + k, i)))
+                    for line in range(0, BAND, 16):
+                        prefetch(left, (chunk, start + k + AHEAD, i + line))
+                    store_packed(band, (worker, k, 0), load_tile(left, (chunk, start + k, i), 1, BAND_VECTORS))
             for p in range(panels):
                 j = first + p * PANEL
                 for r in range(ROWS):
@@ -97,12 +103,12 @@ def _matmul(
                 total = zeros(ROWS, VECTORS)
                 if left_turned:
                     for k in range(depth):
-                        column = spread_packed(packed, (strip, k, 0), ROWS)
-                        total = fma(column, load_packed(packed, (strip + 1 + p, k, 0), VECTORS), total)
+                        column = spread_packed(band, (worker, k, offset), ROWS)
+                        total = fma(column, load_packed(packed, (slot + p, k, 0), VECTORS), total)
                 else:
                     for k in range(depth):
                         column = spread(left, (chunk, i, start + k), ROWS)
-                        total = fma(column, load_packed(packed, (strip + 1 + p, k, 0), VECTORS), total)
+                        total = fma(column, load_packed(packed, (slot + p, k, 0), VECTORS), total)
                 if start:
                     total += load_tile(result, (chunk, i, j), ROWS, VECTORS)
                 store(result, (chunk, i, j), total)

@@ -8,7 +8,6 @@ second pool of threads to spin against torch's.
 import ctypes
 import functools
 import hashlib
-import math
 import struct
 import threading
 from collections.abc import Callable
@@ -31,9 +30,10 @@ _ELEMENTS = {torch.float32: types.float32, torch.int64: types.int64, torch.bool:
 _PARALLEL_WORK = 1 << 15  # elements; below this, waking the other threads costs more than it saves
 _ROWS_WORK = 1 << 13  # elements in one task of a row-by-row kernel
 
-# What every thread runs: take a worker number, then take tasks until none is left.
+# What every thread runs: take a worker number, then take tasks until none is left. Tasks are dealt from one pile
+# a thread, in turn, because neighbouring tasks that run at once fight over cache lines.
 _WORKER = """
-%job = type <{{ i64, i64, i64, {fields} }}>
+%job = type <{{ i64, i64, i64, i64, i64, {fields} }}>
 
 define void @work(ptr %job) {{
 start:
@@ -41,13 +41,22 @@ start:
   %worker = atomicrmw add ptr %workers, i64 1 monotonic
   %fields = load %job, ptr %job, align 8
   %tasks = extractvalue %job %fields, 2
+  %piles = extractvalue %job %fields, 3
+  %height = extractvalue %job %fields, 4
   {unpack}
   %kernel = inttoptr i64 {address} to ptr
   br label %take
 take:
-  %task = atomicrmw add ptr %job, i64 1 monotonic
-  %left = icmp slt i64 %task, %tasks
-  br i1 %left, label %run, label %done
+  %ticket = atomicrmw add ptr %job, i64 1 monotonic
+  %level = udiv i64 %ticket, %piles
+  %left = icmp slt i64 %level, %height
+  br i1 %left, label %find, label %done
+find:
+  %pile = urem i64 %ticket, %piles
+  %below = mul i64 %pile, %height
+  %task = add i64 %below, %level
+  %exists = icmp slt i64 %task, %tasks
+  br i1 %exists, label %run, label %take
 run:
   call void %kernel(i64 %task, i64 %worker, {arguments})
   br label %take
@@ -55,8 +64,6 @@ done:
   ret void
 }}
 """
-
-_local = threading.local()
 
 
 def use_threads(count: int) -> None:
@@ -76,14 +83,14 @@ def dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def scratch(*shape: int) -> Tensor:
-    """Uninitialised floats of shape `(workers, *shape)`, valid until the calling thread asks again."""
-    shape = (torch.get_num_threads(), *shape)
-    size = math.prod(shape)
-    floats = getattr(_local, "floats", None)
-    if floats is None or floats.numel() < size:
-        floats = _local.floats = torch.empty(size, dtype=torch.float32, device="cpu")
-    return floats[:size].view(shape)
+def scratch(slots: int, *shape: int) -> Tensor:
+    """Uninitialised floats `(workers × slots, *shape)`. A thread that asks for the same shape gets the same memory."""
+    return _scratch(threading.get_ident(), (torch.get_num_threads() * slots, *shape))
+
+
+@functools.lru_cache(maxsize=64)
+def _scratch(thread: int, shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,7 +110,8 @@ class Kernel:
     def __call__(self, tasks: int, work: int, *arguments: Tensor | float | None) -> None:
         """Run tasks `0..tasks-1`, which together touch about `work` elements."""
         kinds: list[Any] = []
-        words: list[float] = [0, 0, tasks]
+        threads = torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1
+        words: list[float] = [0, 0, tasks, threads, -(-tasks // threads)]
         for argument in arguments:
             if isinstance(argument, Tensor):
                 size = argument.element_size()
@@ -118,7 +126,7 @@ class Kernel:
         if compiled is None:
             with global_compiler_lock:
                 compiled = self._compiled[key] = self._compiled.get(key) or _Compiled(self._function, key)
-        compiled.run(words, torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1)
+        compiled.run(words, threads)
 
     def over_rows(self, rows: int, width: int, *arguments: Tensor | float | None) -> None:
         """Run a kernel `(task, worker, step, *arguments)` whose task is `step` rows; see `task_rows`."""
@@ -146,7 +154,7 @@ class _Compiled:
         fields = [str(cpu_target.target_context.get_value_type(argument)) for argument in arguments]
         source = _WORKER.format(
             fields=", ".join(fields),
-            unpack="\n".join(f"%a{i} = extractvalue %job %fields, {i + 3}" for i in range(len(fields))),
+            unpack="\n".join(f"%a{i} = extractvalue %job %fields, {i + 5}" for i in range(len(fields))),
             arguments=", ".join(f"{field} %a{i}" for i, field in enumerate(fields)),
             address=self._kernel.address,
         )
@@ -155,7 +163,7 @@ class _Compiled:
         self._engine.finalize_object()
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address("work"))
         layout = [f"{5 + 2 * kind[1]}q" if isinstance(kind, tuple) else "d" if kind is float else "q" for kind in kinds]
-        self._layout = struct.Struct("3q" + "".join(layout))
+        self._layout = struct.Struct("5q" + "".join(layout))
         self._job = ctypes.c_int64 * (self._layout.size // 8)
 
     def run(self, words: list[float], threads: int) -> None:

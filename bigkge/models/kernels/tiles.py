@@ -17,8 +17,8 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 _CONFIG: Any = numba.config
-_FEATURES = (get_host_cpu_features() if _CONFIG.CPU_FEATURES is None else _CONFIG.CPU_FEATURES).split(",")
-LANES = 16 if "+avx512f" in _FEATURES else 8  # on Arm, LLVM makes each vector of two of its 32 registers
+FEATURES = (get_host_cpu_features() if _CONFIG.CPU_FEATURES is None else _CONFIG.CPU_FEATURES).split(",")
+LANES = 16 if "+avx512f" in FEATURES else 8  # on Arm, LLVM makes each vector of two of its 32 registers
 
 Tile = Any  # a tile, as a kernel sees it
 Builder = ir.IRBuilder
@@ -28,7 +28,7 @@ Emitter = Callable[..., Value]
 INT = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(INT, LANES)
-_SIGN_BIT = ir.Constant(INTS, [-(1 << 31)] * LANES)
+_SIGN_BIT = INTS([-(1 << 31)] * LANES)
 
 
 class TileType(types.Type):
@@ -106,7 +106,7 @@ def _fma(builder: Builder, x: Value, y: Value, z: Value) -> Value:
 
 def _twice_sign(builder: Builder, x: Value) -> Value:
     two, zero = FLOATS([2.0] * LANES), FLOATS(None)
-    if LANES == 8 and "+avx2" in _FEATURES:
+    if LANES == 8 and "+avx2" in FEATURES:
         # One instruction, because 2.0 is the float whose bits, negated as an integer, are those of its negative.
         return builder.bitcast(
             call(builder, "llvm.x86.avx2.psign.d", INTS, _bits(builder, two), _bits(builder, x)), FLOATS
@@ -118,7 +118,7 @@ def _twice_sign(builder: Builder, x: Value) -> Value:
 def _twice_rsqrt(builder: Builder, x: Value) -> Value:
     if LANES == 16:
         guess = call(builder, "llvm.x86.avx512.rsqrt14.ps.512", FLOATS, x, FLOATS(None), ir.IntType(16)(-1))
-    elif "+avx" in _FEATURES:
+    elif "+avx" in FEATURES:
         guess = call(builder, "llvm.x86.avx.rsqrt.ps.256", FLOATS, x)
     else:
         return builder.fdiv(FLOATS([2.0] * LANES), _sqrt(builder, x))
