@@ -1,1 +1,26 @@
-"""Knowledge-graph embeddings for graphs too large for one machine."""
+"""Knowledge-graph embeddings for graphs too large for one machine's memory.
+
+The names in `__all__` are the whole public interface. They are loaded on first use, since torch takes seconds to.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "bigkge.api": ("prepare", "generate", "train", "plan", "load"),
+    "bigkge.errors": ("BigKGEError", "UserError"),
+    "bigkge.models.base": ("Model", "ModelSettings", "Query"),
+    "bigkge.run": ("Run",),
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home), name)
+    raise AttributeError(f"module 'bigkge' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

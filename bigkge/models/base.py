@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 from torch import Tensor, nn
 
 from bigkge.models.comparators import Comparator, Dot
@@ -15,6 +15,8 @@ Side = Literal["head", "tail"]
 SIDES: tuple[Side, Side] = ("tail", "head")
 OTHER: dict[Side, Side] = {"head": "tail", "tail": "head"}
 
+AS_BOOL = BeforeValidator(TypeAdapter(bool).validate_python)  # lets a setting that is fixed be given as text
+
 # For each parameter, by name: rows of it, and the rows of an earlier model's parameter that they were copied from.
 Inherited = dict[str, tuple[Tensor, Tensor]]
 
@@ -22,7 +24,7 @@ Inherited = dict[str, tuple[Tensor, Tensor]]
 class ModelSettings(BaseModel):
     """The config keys under `model`. A model adds its own in a subclass."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     name: str
     dim: int = Field(256, ge=1, le=1 << 16)
@@ -147,6 +149,11 @@ class Model(nn.Module, ABC):
     def relation_size(self, relation: Tensor, power: int) -> Tensor:
         rows = [table[relation].flatten(relation.dim()) for table in self.relation_tables().values()]
         return sum((row.abs().pow(power).sum(-1) for row in rows), torch.zeros_like(relation))
+
+    def relation_vectors(self, relation: Tensor) -> Tensor:
+        """What is exported for some relations: (relations, width)."""
+        rows = [table[relation].flatten(1) for table in self.relation_tables().values()]
+        return torch.cat([torch.empty(len(relation), 0, device=relation.device), *rows], dim=1)
 
     @torch.no_grad()
     def inherit(self, earlier: "Model", source: Tensor) -> Inherited:

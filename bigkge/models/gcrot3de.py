@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from bigkge.models.base import OTHER, Neighbours, Query, Side, TwoStageSettings
+from bigkge.models.base import AS_BOOL, OTHER, Neighbours, Query, Side, TwoStageSettings
 from bigkge.models.relations import Relations
 from bigkge.models.rot3de import Rot3DE, Rot3DESettings
 
@@ -30,7 +30,7 @@ class Attention(nn.Module):
 
 
 class GCRot3DESettings(Rot3DESettings, TwoStageSettings):
-    reciprocal: Literal[False] = False
+    reciprocal: Annotated[Literal[False], AS_BOOL] = False
     neighbours: int = Field(8, ge=1, le=1024)
     second_stage_rate: float = Field(0.5, gt=0)
 
@@ -69,6 +69,9 @@ class GCRot3DE(Rot3DE):
 
     def match_pairs(self, query: Query, answers: Tensor) -> Tensor:
         return _mean_of_four(self.comparator.pairs, query, answers)
+
+    def relation_tables(self) -> dict[str, nn.Parameter]:
+        return {"operator.quaternions": self.operator.quaternions}
 
     def rate_factor(self, parameter: str) -> float:
         # A step in each of a matrix's d² entries moves its output much further than a step in a vector does.

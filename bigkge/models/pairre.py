@@ -88,6 +88,11 @@ class PairRE(Model):
             vector, scale = vector * factor, scale * factor
         return Query(vector, side, scale)
 
+    def relation_vectors(self, relation: Tensor) -> Tensor:
+        query = self.transform(torch.ones(len(relation), self.dim, device=relation.device), relation, "tail")
+        assert query.extra is not None
+        return torch.cat([query.vector, query.extra], dim=1)
+
     # The candidates' operator is fused into the comparator, so no (triples, candidates, dim) tensor is made.
     def match(self, query: Query, candidates: Tensor) -> Tensor:
         return self.comparator.all_pairs(query.vector, candidates, query.extra)

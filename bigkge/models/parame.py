@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bigkge.models import kernels
-from bigkge.models.base import Model, ModelSettings, Query, Side
+from bigkge.models.base import AS_BOOL, Model, ModelSettings, Query, Side
 from bigkge.models.relations import Relations
 
 Shape = tuple[int, int]  # every weight is a matrix; a bias has one row
@@ -72,7 +72,7 @@ NETWORKS: dict[str, type[Gate | MLP | CNN]] = {"gate": Gate, "mlp": MLP, "cnn": 
 
 class ParamESettings(ModelSettings):
     dim: int = Field(200, ge=1, le=4096)
-    reciprocal: Literal[True] = True
+    reciprocal: Annotated[Literal[True], AS_BOOL] = True
     network: Literal["gate", "mlp", "cnn"] = "gate"
     hidden: int | None = Field(None, ge=1, le=1 << 14)
     input_dropout: float = Field(0.2, ge=0, lt=1)
@@ -105,6 +105,12 @@ class ParamE(Model):
     @property
     def by_relation(self) -> bool:
         return True
+
+    def relation_tables(self) -> dict[str, nn.Parameter]:
+        return {}
+
+    def relation_vectors(self, relation: Tensor) -> Tensor:
+        return torch.stack([torch.cat([w.flatten() for w in self.weights_of(r)]) for r in relation.tolist()])
 
     def default_scale(self) -> float:
         return 0.3

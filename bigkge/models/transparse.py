@@ -131,6 +131,10 @@ class TranSparse(TransE):
     def match_pairs(self, query: Query, answers: Tensor) -> Tensor:
         return super().match_pairs(query, answers if query.extra is None else project(query.extra, answers))
 
+    def relation_vectors(self, relation: Tensor) -> Tensor:
+        matrices = (self.sparse_operator(role).matrices(relation).flatten(1) for role in self.sparse)
+        return torch.cat([super().relation_vectors(relation), *matrices], dim=1)
+
     def max_norm(self, parameter: str) -> float | None:
         return None if parameter.startswith("sparse") else 1.0
 

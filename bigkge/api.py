@@ -1,0 +1,113 @@
+"""The functions that `import bigkge` gives. Each loads only what it needs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from bigkge.errors import UserError
+from bigkge.location import Location
+
+if TYPE_CHECKING:
+    from bigkge.run import Run
+
+Place = str | os.PathLike[str]
+
+
+def prepare(
+    source: Any,
+    out: Place,
+    *,
+    valid: float | None = None,
+    test: float | None = None,
+    columns: Sequence[str] | None = None,
+    types: Sequence[str] | None = None,
+    labels: Any = None,
+    encoding: str | None = None,
+    holdout_relations: Sequence[str] | None = None,
+    skip_bad_rows: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+    memory: int | str | None = None,
+    scratch: Place | None = None,
+) -> dict[str, Any]:
+    """Turn a file, a folder of splits, a DataFrame or an Arrow table into a dataset. Gives an account of its rows."""
+    from bigkge.data.prepare import prepare
+
+    try:
+        budget = TypeAdapter(ByteSize | None).validate_python(memory)
+    except ValidationError:
+        raise UserError(f"memory={memory} is not a size such as 2GB") from None
+    return prepare(
+        source,
+        Location.of(out),
+        valid=valid,
+        test=test,
+        columns=columns,
+        types=types,
+        labels=labels,
+        encoding=encoding,
+        holdout_relations=holdout_relations,
+        skip_bad_rows=skip_bad_rows,
+        seed=seed,
+        overwrite=overwrite,
+        memory=budget,
+        scratch=None if scratch is None else Path(scratch),
+    )
+
+
+def generate(
+    out: Place,
+    *,
+    entities: int,
+    triples: int,
+    relations: int = 20,
+    hub: int = 0,
+    valid: float | None = None,
+    test: float | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write a seeded dataset with structure to learn."""
+    from bigkge.data.generate import generate
+
+    sizes = {"entities": entities, "triples": triples, "relations": relations, "hub": hub}
+    return generate(Location.of(out), **sizes, valid=valid, test=test, seed=seed, overwrite=overwrite)
+
+
+def settings_of(config: Place | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+    from bigkge.config import flatten, read_config
+
+    base = flatten(config) if isinstance(config, Mapping) else read_config(config) if config else {}
+    return base | flatten(settings)
+
+
+def train(config: Place | Mapping[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
+    """Train or resume a run, and give its metrics. `settings` are config keys, with a dict for a section."""
+    from bigkge.pipeline import train
+
+    return train(settings_of(config, settings))
+
+
+def plan(
+    config: Place | Mapping[str, Any] | None = None,
+    *,
+    entities: int | None = None,
+    relations: int | None = None,
+    triples: int | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """The shards, memory, disk and time that a run would need, from its data or from counts alone."""
+    from bigkge.planning import plan
+
+    counts = {"entities": entities, "relations": relations, "triples": triples}
+    return plan(settings_of(config, settings) | {key: count for key, count in counts.items() if count is not None})
+
+
+def load(run: Place, *, data: Place | None = None, device: str | None = None) -> "Run":
+    """Open a run. `data` is its dataset, if that has moved."""
+    from bigkge.run import Run
+
+    return Run(run, data, device)

@@ -1,0 +1,136 @@
+"""The commands that ask something of a trained run."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from bigkge import api
+from bigkge.cli.display import Columns, Encoding, Json, Overwrite, describe_answers, describe_metrics, show
+from bigkge.errors import UserError
+
+RunFolder = Annotated[str, Argument(metavar="RUN", help="The `out` folder of a training.")]
+Data = Annotated[str | None, Option(metavar="DATASET", help="The run's dataset, if it has moved.")]
+Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="A GPU by default, where there is one.")]
+Top = Annotated[int, Option(help="How many answers.")]
+Type = Annotated[str | None, Option("--type", help="Only entities of this type.")]
+Candidates = Annotated[str | None, Option(metavar="FILE", help="Only these entities, one name a line.")]
+OutFile = Annotated[str, Option(metavar="FILE", help="A .parquet, .tsv or .csv file.")]
+
+
+def _show_written(rows: Any, out: str, as_json: bool) -> None:
+    show({"rows": rows, "out": out}, as_json, lambda result: f"Wrote {rows:,} rows to {out}.")
+
+
+def evaluate(
+    run: RunFolder,
+    split: Literal["train", "valid", "test"] = "test",
+    triples: Annotated[str | None, Option(metavar="FILE", help="Evaluate these triples instead of a split.")] = None,
+    relation: Annotated[list[str] | None, Option(help="Only this relation. Repeat for more.")] = None,
+    sample: Annotated[int | None, Option(help="Only this many triples, always the same ones.")] = None,
+    candidates: Candidates = None,
+    protocol: Annotated[Literal["filtered", "given"] | None, Option(help="The run's own by default.")] = None,
+    classify: Annotated[bool, Option("--classify", help="Tell true triples from false ones.")] = False,
+    by_relation: Annotated[bool, Option("--by-relation", help="Print a line for each relation.")] = False,
+    workers: Annotated[int, Option(min=0, help="Share the shards among this many Ray workers.")] = 0,
+    data: Data = None,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Compute exact filtered ranks, or classify triples.
+
+    Example: bigkge evaluate run --split valid --by-relation
+    """
+    metrics = api.load(run, data=data, device=device).evaluate(
+        split,
+        triples=triples,
+        relations=relation,
+        sample=sample,
+        candidates=candidates,
+        protocol=protocol,
+        classify=classify,
+        workers=workers,
+    )
+    show(metrics, json, partial(describe_metrics, by_relation=by_relation))
+
+
+def predict(
+    run: RunFolder,
+    head: Annotated[str | None, Option(help="Predict tails for this head.")] = None,
+    relation: str | None = None,
+    tail: Annotated[str | None, Option(help="Predict heads for this tail.")] = None,
+    top: Top = 10,
+    known: Annotated[bool, Option("--known", help="Keep the triples that the dataset already has.")] = False,
+    candidates: Candidates = None,
+    type: Type = None,
+    queries: Annotated[str | None, Option(metavar="FILE", help="Triples with the head or the tail empty or ?.")] = None,
+    out: Annotated[str | None, Option(metavar="FILE", help="Where the answers to --queries go.")] = None,
+    encoding: Encoding = None,
+    overwrite: Overwrite = False,
+    data: Data = None,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Give the best new tails or heads.
+
+    Example: bigkge predict run --head Ada --relation born_in --top 5
+    """
+    if (queries is None) != (out is None) or (queries and (head, relation, tail) != (None, None, None)):
+        raise UserError("give --relation with --head or --tail; or else --queries with --out")
+    loaded = api.load(run, data=data, device=device)
+    limits: dict[str, Any] = {"top": top, "known": known, "candidates": candidates, "type": type}
+    if out is None:
+        show(loaded.predict(head, relation, tail, **limits), json, describe_answers)
+    else:
+        _show_written(loaded.predict_table(queries, out, **limits, overwrite=overwrite, encoding=encoding), out, json)
+
+
+def score(
+    run: RunFolder,
+    triples: Annotated[str, Argument(help="A file of triples.")],
+    out: OutFile,
+    side: Annotated[Literal["tail", "head"], Option(help="Score as this side is ranked.")] = "tail",
+    columns: Columns = None,
+    encoding: Encoding = None,
+    overwrite: Overwrite = False,
+    data: Data = None,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Score given triples. Higher is more plausible.
+
+    Example: bigkge score run claims.tsv --out scores.tsv
+    """
+    loaded = api.load(run, data=data, device=device)
+    rows = loaded.score_table(triples, out, side=side, overwrite=overwrite, columns=columns, encoding=encoding)
+    _show_written(rows, out, json)
+
+
+def neighbours(
+    run: RunFolder, name: str, top: Top = 10, type: Type = None, data: Data = None, json: Json = False
+) -> None:
+    """Give the nearest entities, by cosine similarity.
+
+    Example: bigkge neighbours run London --top 5
+    """
+    show(api.load(run, data=data, device="cpu").neighbours(name, top, type=type), json, describe_answers)
+
+
+def export(
+    run: RunFolder,
+    out: Annotated[str, Option(metavar="FILE", help="A .parquet, .tsv, .csv or .npy file.")],
+    relations: Annotated[bool, Option("--relations", help="The relations' parameters, not the entities.")] = False,
+    overwrite: Overwrite = False,
+    data: Data = None,
+    json: Json = False,
+) -> None:
+    """Write embeddings by name.
+
+    Example: bigkge export run --out embeddings.parquet
+    """
+    _show_written(
+        api.load(run, data=data, device="cpu").export(out, relations=relations, overwrite=overwrite), out, json
+    )
+
+
+COMMANDS = (evaluate, predict, score, neighbours, export)

@@ -1,0 +1,78 @@
+"""Results, as JSON or for a person."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is at --out.")]
+Encoding = Annotated[str | None, typer.Option(help="The text's encoding, if not UTF-8.")]
+Columns = Annotated[
+    tuple[str, str, str] | None, typer.Option(metavar="HEAD RELATION TAIL", help="The columns, by name or from 1.")
+]
+
+MEASURES = {"mrr": "MRR", "mean_rank": "mean rank", "hits@1": "Hits@1", "hits@3": "Hits@3", "hits@10": "Hits@10"}
+
+
+def plain(text: str) -> str:
+    """Spell out control characters, so that a name can't steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def show(result: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
+    print(json.dumps(result, indent=2) if as_json else "\n".join(map(plain, describe(result).split("\n"))))
+
+
+def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
+    rows = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join((cell.ljust if n in left else cell.rjust)(widths[n]) for n, cell in enumerate(row)).rstrip()
+        for row in rows
+    )
+
+
+def describe_metrics(metrics: dict[str, Any], by_relation: bool = False) -> str:
+    if "accuracy" in metrics:
+        return _describe_classification(metrics, by_relation)
+    if "mrr" not in metrics:
+        return f"Trained for {metrics['epochs']} epochs, and not evaluated."
+    rows = [("all", metrics), ("chance", metrics["chance"])]
+    rows += [(f"{side}s", figures) for side, figures in metrics["by_side"].items()]
+    rows += [*metrics["by_category"].items(), *(metrics["by_relation"].items() if by_relation else ())]
+    cells = [
+        [name, *(f"{row[key]:,.{1 if key == 'mean_rank' else 4}f}" for key in MEASURES), f"{row.get('queries', '')}"]
+        for name, row in rows
+    ]
+    state = f", with the state after epoch {metrics['epoch']}" if "epoch" in metrics else ""
+    return (
+        f"{metrics['split']}, {metrics['protocol']} ranks among {metrics['candidates']:,} candidates{state}\n"
+        f"{table([['', *MEASURES.values(), 'queries'], *cells])}\n"
+        f"Queries with ties: {metrics['queries_with_ties']:,}. "
+        f"Triples with an entity that is not in train: {metrics['triples_with_unseen_entity']:,}."
+    )
+
+
+def _describe_classification(metrics: dict[str, Any], by_relation: bool) -> str:
+    origin = "drawn at random, since the dataset has none" if metrics["false_triples"] == "drawn" else "the dataset's"
+    rows = [["accuracy", f"{metrics['accuracy']:.4f}"], ["AUC-PR", f"{metrics['auc_pr']:.4f}"]]
+    rows += [[name, f"{row['accuracy']:.4f}"] for name, row in metrics["by_relation"].items() if by_relation]
+    return (
+        f"{metrics['split']}, {metrics['true']:,} true and {metrics['false']:,} false triples; "
+        f"the false ones are {origin}\n{table(rows)}"
+    )
+
+
+def describe_answers(answers: list[dict[str, Any]]) -> str:
+    rows = [[f"{answer['score']:.4f}", answer["name"], answer.get("label") or ""] for answer in answers]
+    return table(rows, left=(1, 2)) or "No entity is left to answer."
+
+
+def describe_duration(seconds: float) -> str:
+    unit, size = next(
+        pair for pair in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1)) if seconds >= 2 * pair[1] or pair[1] == 1
+    )
+    return f"{seconds / size:.1f} {unit}"

@@ -1,0 +1,240 @@
+"""The settings of a run: read from YAML and `key=value`, checked, and given their defaults."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ByteSize, Field, SerializeAsAny, ValidationError
+
+from bigkge.errors import UserError
+from bigkge.location import Location
+from bigkge.models.base import Model, ModelSettings, TwoStageSettings
+from bigkge.models.registry import MODELS, model_class
+from bigkge.storage.manifest import MANIFEST
+from bigkge.storage.sharding import MAX_SHARDS
+from bigkge.training.settings import TrainSettings
+
+DEFAULT_MODEL = "pairre"
+PATH_KEYS = ("data", "out", "scratch", "init", "model.rules")
+RESUMABLE = (
+    *("train.epochs", "eval.", "workers", "pool", "pool_gpus", "resident", "memory", "device", "threads", "scratch"),
+    *("commit_minutes", "retries", "worker_timeout"),
+)
+
+# Settings as a user gives them, by dotted key. They are flat, so that merging them is `|`.
+Given = dict[str, Any]
+
+
+class EvalSettings(BaseModel):
+    model_config = ModelSettings.model_config
+
+    every: int = Field(5, ge=0)
+    sample: int | None = Field(2000, ge=1)
+    split: Literal["valid", "test"] = "test"
+    protocol: Literal["filtered", "given"] = "filtered"
+
+
+class Config(BaseModel):
+    """`None` stands for a default that depends on the graph or the machine."""
+
+    model_config = ModelSettings.model_config
+
+    data: str | None = None
+    out: str | None = None
+    scratch: str | None = None
+    init: str | None = None
+    seed: int = Field(0, ge=0, lt=1 << 62)
+    model: SerializeAsAny[ModelSettings]
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    shards: int | None = Field(None, ge=1, le=MAX_SHARDS)
+    resident: int | None = Field(None, ge=1)
+    memory: ByteSize | None = None
+    workers: int | None = Field(None, ge=0, le=MAX_SHARDS // 2)
+    pool: int | None = Field(None, ge=0, le=1024)
+    pool_gpus: float = Field(0.0, ge=0, le=1)
+    device: Literal["cpu", "cuda"] | None = None
+    threads: int | None = Field(None, ge=1, le=1024)
+    precision: Literal["fp32", "bf16"] = "fp32"
+    commit_minutes: float = Field(5.0, ge=0)
+    retries: int = Field(3, ge=0)
+    worker_timeout: float = Field(300.0, gt=0)
+
+    def flat(self) -> Given:
+        return flatten(self.model_dump(mode="json"))
+
+    def replace(self, changes: Given) -> "Config":
+        return parse(self.flat() | changes)
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Given:
+    """`tune.space` stays whole: its keys are config keys themselves."""
+    flat: Given = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping) and f"{prefix}{key}" != "tune.space":
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            name = f"{prefix}{key}"
+            flat["model.name" if name == "model" else name] = os.fspath(value) if isinstance(value, Path) else value
+    return flat
+
+
+def nest(flat: Given) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, dot, rest = key.partition(".")
+        (nested.setdefault(section, {}) if dot else nested)[rest or key] = value
+    return nested
+
+
+def with_paths(given: Given, convert: Callable[[str], str]) -> Given:
+    return {key: convert(str(v)) if key in PATH_KEYS and v is not None else v for key, v in given.items()}
+
+
+def bundled_configs() -> Path:
+    """Inside the package when it is installed from a wheel, and beside it in a checkout."""
+    inside = Path(__file__).parent / "configs"
+    return inside if inside.is_dir() else inside.parent.with_name("configs")
+
+
+def read_config(place: str | os.PathLike[str]) -> Given:
+    """A YAML file, or a bundled one by its name."""
+    location = Location.of(place)
+    name = os.fspath(place).removeprefix("configs/").removesuffix(".yaml")
+    bundled = {str(path.relative_to(bundled_configs()))[:-5]: path for path in bundled_configs().rglob("*.yaml")}
+    if name in bundled and (not location.exists() or location.is_folder()):
+        location = Location.of(bundled[name])
+    if not location.exists() or location.is_folder():
+        nearest = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, bundled, n=1))
+        raise UserError(f"{place} is not a config file or a bundled config{nearest or '; settings are key=value'}")
+    try:
+        content = yaml.safe_load(location.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{location} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{location} must hold settings, as `key: value`; a file of triples is given as data=FILE")
+    if (location.parent / MANIFEST).exists():  # a run's own config, whose paths start from the run
+        return with_paths(flatten(content), lambda path: str(location.parent.resolve(path)))
+    return flatten(content)
+
+
+def read_arguments(arguments: Sequence[str]) -> Given:
+    """`[CONFIG] [key=value …]`. A value stays text until its key says what it is; `null` is no value."""
+    files = [argument for argument in arguments if "=" not in argument or Path(argument).is_file()]
+    if len(files) > 1:
+        raise UserError(f"{files[1]} is not key=value, and there can be only one config file")
+    pairs = (argument.split("=", 1) for argument in arguments if argument not in files)
+    overrides = flatten({key: None if value == "null" else value for key, value in pairs})
+    return (read_config(files[0]) if files else {}) | overrides
+
+
+def parse(given: Given, ignore_unknown: bool = False) -> Config:
+    """Check the settings, and add the model's defaults."""
+    name = str(given.get("model.name") or DEFAULT_MODEL)
+    model = model_class(name)
+    known = _known_keys(model)
+    if ignore_unknown:
+        given = {key: value for key, value in given.items() if key in known}
+    _check_keys(given, name, known)
+    defaults = dict(model.defaults)
+    loss = given.get("train.loss", defaults.get("loss"))
+    if loss != "bce":
+        defaults.pop("smoothing", None)
+    if loss == "margin":
+        defaults.setdefault("margin", 1.0)
+    nested = nest(flatten(defaults, "train.") | given | {"model.name": name})
+    section = "model."
+    try:
+        nested["model"] = model.Settings.model_validate(nested["model"])
+        section = ""
+        config = Config.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, reason = section + ".".join(map(str, problem["loc"])), problem["msg"].replace("Input should", "it should")
+        raise UserError(f"{key}={problem['input']} is not possible{f' for {name}' * bool(section)}: {reason}") from None
+    _check_together(config, model)
+    return config
+
+
+def _known_keys(model: type[Model]) -> list[str]:
+    sections: dict[str, type[BaseModel]] = {"model": model.Settings, "train": TrainSettings, "eval": EvalSettings}
+    known = [f"{section}.{key}" for section, settings in sections.items() for key in settings.model_fields]
+    return known + [key for key in Config.model_fields if key not in sections]
+
+
+def _check_keys(given: Given, name: str, known: list[str]) -> None:
+    for key in given:
+        if key in known:
+            continue
+        if key.startswith("tune."):
+            raise UserError(f"{key} is a setting of a sweep; run it with `bigkge tune`")
+        field = key.removeprefix("model.")
+        if field != key and (owners := [other for other, m in MODELS.items() if field in m.Settings.model_fields]):
+            raise UserError(f"{key} is a setting of {' and '.join(owners)}, not of {name}")
+        nearest = [k for k in known if k.endswith(f".{key.split('.')[-1]}")] or difflib.get_close_matches(key, known, 1)
+        raise UserError(f"unknown key {key}; " + (f"did you mean {nearest[0]}?" if nearest else "see the manual"))
+
+
+def _check_together(config: Config, model: type[Model]) -> None:
+    shards, resident, name = config.shards, config.resident, config.model.name
+    networks = issubclass(model, MODELS["parame"])
+    problems = {
+        f"resident={resident} is more than shards={shards}; lower it": shards and resident and resident > shards,
+        "resident=1 can't train a triple whose entities are in two shards; give at least 2": resident == 1 != shards,
+        f"pool is a setting of parame, not of {name}": (config.pool or config.pool_gpus) and not networks,
+        f"workers={config.workers} must share parame's networks; give pool=1 or more": (
+            networks and config.pool == 0 and (config.workers or 0) > 1
+        ),
+        "train.freeze keeps what came from an earlier run; give that run as init=RUN": (
+            config.train.freeze and not config.init
+        ),
+        f"train.relation_prediction needs a model that scores all relations at once, which {name} doesn't": (
+            config.train.relation_prediction and model.match_relations is Model.match_relations
+        ),
+        "train.temperature=0 leaves softmax nothing to learn": config.train.loss == "softmax"
+        and not config.train.temperature,
+        "scratch must be a local folder": (config.scratch or "").startswith("s3://"),
+        **{f"{key} is empty; give a path": getattr(config, key) == "" for key in ("data", "out", "scratch", "init")},
+    }
+    for message, applies in problems.items():
+        if applies:
+            raise UserError(message)
+
+
+def fit_to_graph(config: Config, given: Given, triples: int) -> Config:
+    """A small graph gets more epochs and smaller batches, so that it still takes enough steps."""
+    epochs = min(max(round(3e6 / triples), 10), 50)
+    batch_size = min(config.train.batch_size, max(32, 2 ** (triples // 32).bit_length()))
+    config = config.replace(
+        {k: v for k, v in {"train.epochs": epochs, "train.batch_size": batch_size}.items() if k not in given}
+    )
+    if isinstance(config.model, TwoStageSettings) and config.model.first_stage_epochs is None:
+        share = 0 if config.init else model_class(config.model.name).first_stage_share
+        config = config.replace({"model.first_stage_epochs": int(config.train.epochs * share)})
+    return config
+
+
+def resumed(stored: Config, given: Given, folder: Location) -> Config:
+    """A run's own settings, with those changed that may be. Paths are compared by their content, elsewhere."""
+
+    def refuse(key: str, was: Any, now: Any) -> UserError:
+        return UserError(
+            f"{folder} holds a run with {key}={was}, not {now}; choose another `out`, or leave {key} as it was"
+        )
+
+    before = stored.flat()
+    if given.get("model.name", stored.model.name) != stored.model.name:
+        raise refuse("model.name", stored.model.name, given["model.name"])
+    if given.get("shards") is not None and str(given["shards"]) != str(stored.shards):
+        raise refuse("shards", stored.shards, given["shards"])
+    config = parse(
+        before | {key: value for key, value in given.items() if value is not None or key.startswith(RESUMABLE)}
+    )
+    for key, value in config.flat().items():
+        both_paths = key in PATH_KEYS and (key != "init" or value == before[key]) and before[key] is not None
+        if value != before[key] and not key.startswith(RESUMABLE) and not both_paths:
+            raise refuse(key, before[key], value)
+    return config

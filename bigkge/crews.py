@@ -1,0 +1,97 @@
+"""Decides where a run's work happens, and opens a crew there. Ray is loaded only for a run with workers."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Any
+
+import psutil
+import torch
+
+from bigkge.config import Config
+from bigkge.errors import UserError
+from bigkge.inference.scorer import Team
+from bigkge.models.kernels import use_threads
+from bigkge.models.parame import ParamE
+from bigkge.models.registry import model_class
+from bigkge.storage.manifest import State
+from bigkge.training.crew import Crew, LocalCrew, call_all
+from bigkge.training.settings import Attempt
+from bigkge.training.worker import Worker
+
+log = logging.getLogger("bigkge")
+
+
+def usable_cores() -> int:
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
+
+
+def cluster_may_be_running() -> bool:
+    """Whether Ray has left the signs by which it finds a cluster. They can be stale."""
+    address = os.environ.get("RAY_ADDRESS")
+    marker = Path(os.environ.get("RAY_TMPDIR") or gettempdir(), "ray", "ray_current_cluster")
+    return address != "local" and (bool(address) or marker.exists())
+
+
+def local_device(device: str | None) -> str:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError("device=cuda, but torch finds no GPU here; install a CUDA build of torch, or give device=cpu")
+    return device or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_networks(config: Config) -> bool:
+    return issubclass(model_class(config.model.name), ParamE)
+
+
+def place(config: Config) -> Config:
+    """Fill in `workers`, `pool` and `device`."""
+    workers, device, cluster = config.workers, config.device, None
+    if workers != 0 and cluster_may_be_running():
+        from bigkge.cluster.connection import survey
+
+        cluster = survey()
+    if cluster:
+        device = device or ("cuda" if cluster.gpus else "cpu")
+        workers = workers or max(1, cluster.gpus if device == "cuda" else len(cluster.cores))
+    else:
+        device, gpus = local_device(device), torch.cuda.device_count()
+        if workers is None:
+            workers = gpus if device == "cuda" and gpus > 1 else int(bool(config.pool))
+    pool = config.pool
+    if has_networks(config):
+        if pool and not workers:
+            log.warning("with workers=0 the networks stay in this process, so pool=%d is not used", pool)
+        pool = (max(pool, int(workers > 1)) if pool is not None else 1) if workers else 0
+    return config.replace({"workers": workers, "device": device, "pool": pool})
+
+
+@contextmanager
+def open_crew(config: Config, attempt: Attempt, replacing: bool = False) -> Iterator[Crew]:
+    """`replacing` says that a member was lost: a cluster with room for only some of the workers will then do."""
+    assert config.device is not None
+    try:
+        if config.workers:
+            from bigkge.cluster.crew import ray_crew
+
+            with ray_crew(config, attempt, replacing) as crew:
+                yield crew
+        else:
+            threads = torch.get_num_threads()
+            use_threads(config.threads or usable_cores())
+            try:
+                yield LocalCrew(config.device, has_networks(config) and attempt.owns_run)
+            finally:
+                use_threads(threads)
+    finally:
+        attempt.close_working()
+
+
+def team_of(crew: Crew, state: State) -> Team:
+    """The crew's workers, as scorers of a committed state."""
+    team: Any = partial(call_all, crew, "workers", Worker.infer, state)
+    return team

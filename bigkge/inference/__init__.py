@@ -1,0 +1,1 @@
+"""Ranks, classification, prediction and export, one shard at a time."""

@@ -1,0 +1,112 @@
+"""Evaluates a split, or any triples, in batches of bounded size."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bigkge.data.dataset import Dataset
+from bigkge.errors import UserError
+from bigkge.inference.metrics import RankSums, chance
+from bigkge.inference.ranking import count_rivals
+from bigkge.inference.scan import Filter
+from bigkge.inference.scorer import Team, batch_rows
+from bigkge.inference.snapshot import Graph
+from bigkge.models.base import Side
+from bigkge.storage.bucketing import HEAD, RELATION, TAIL
+from bigkge.storage.buckets import SPLITS, Buckets
+
+# Triples, with the filter that their rivals pass or with their own negatives.
+Batch = tuple[np.ndarray, Filter | dict[Side, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which triples to evaluate."""
+
+    relations: np.ndarray | None = None
+    sample: int | None = None  # the same ones for the same seed
+    seed: int = 0
+
+
+def filtered_batches(graph: Graph, triples: Iterable[np.ndarray], allowed: Filter) -> Iterator[Batch]:
+    rows = batch_rows(graph.settings.dim)
+    return ((part[start : start + rows], allowed) for part in triples for start in range(0, len(part), rows))
+
+
+def split_batches(
+    graph: Graph, buckets: Buckets, split: str, dataset: Dataset | None, given: bool, candidates: np.ndarray | None
+) -> Iterator[Batch]:
+    """`dataset` is needed only for the training split and for given negatives."""
+    rows = batch_rows(graph.settings.dim)
+    if given:
+        assert dataset is not None
+        return ((triples, {"head": heads, "tail": tails}) for triples, heads, tails in dataset.negatives(split, 2048))
+    triples = dataset.batches(split, rows) if split == "train" and dataset else buckets.held_out(split, rows)
+    return filtered_batches(graph, triples, Filter(SPLITS, candidates=candidates))
+
+
+def _rows(batch: Batch, rows: np.ndarray) -> Batch:
+    triples, rivals = batch
+    return triples[rows], rivals if isinstance(rivals, Filter) else {side: ids[rows] for side, ids in rivals.items()}
+
+
+def _joined(first: Batch, second: Batch) -> Batch:
+    triples, rivals, more = np.concatenate([first[0], second[0]]), first[1], second[1]
+    if isinstance(rivals, Filter) or isinstance(more, Filter):
+        return triples, rivals
+    width = max(ids.shape[1] for ids in (*rivals.values(), *more.values()))
+
+    def widened(ids: np.ndarray) -> np.ndarray:
+        return np.pad(ids, ((0, 0), (0, width - ids.shape[1])), constant_values=-1)
+
+    return triples, {side: np.concatenate([widened(rivals[side]), widened(more[side])]) for side in rivals}
+
+
+def select(batches: Iterable[Batch], selection: Selection, rows: int) -> Iterator[Batch]:
+    """The chosen triples. A sample is those with the smallest random keys, so one pass finds it."""
+    if selection.relations is not None:
+        wanted = selection.relations
+        batches = (_rows(batch, np.isin(batch[0][:, RELATION], wanted)) for batch in batches)
+    if selection.sample is None:
+        yield from (batch for batch in batches if len(batch[0]))
+        return
+    random, keys, kept = np.random.default_rng(selection.seed), np.empty(0), None
+    for batch in batches:
+        keys = np.concatenate([keys, random.random(len(batch[0]))])
+        smallest = np.sort(keys.argsort()[: selection.sample])
+        keys, kept = keys[smallest], _rows(_joined(kept, batch) if kept else batch, smallest)
+    if kept:
+        yield from (
+            _rows(kept, part) for part in np.split(np.arange(len(keys)), range(rows, len(keys), rows)) if len(part)
+        )
+
+
+def evaluate(
+    team: Team,
+    graph: Graph,
+    buckets: Buckets,
+    batches: Iterable[Batch],
+    selection: Selection,
+    relation_names: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """The metrics, with every breakdown when there are `relation_names` to give them by."""
+    sums, triples_seen, unseen, candidates = RankSums(graph.relations), 0, 0, graph.sharding.entities
+    for triples, rivals in select(batches, selection, batch_rows(graph.settings.dim)):
+        sums.add(triples[:, RELATION], count_rivals(team, triples, rivals))
+        triples_seen += len(triples)
+        unseen += int((~buckets.in_train(triples[:, [HEAD, TAIL]]).all(1)).sum())
+        if not isinstance(rivals, Filter):
+            candidates = 1 + max(ids.shape[1] for ids in rivals.values())
+        elif rivals.candidates is not None:
+            candidates = len(rivals.candidates)
+    if not triples_seen:
+        raise UserError("there are no triples to evaluate: the split is empty, or has none of the chosen relations")
+    counts = {"triples": triples_seen, "triples_with_unseen_entity": unseen, "candidates": candidates}
+    return (
+        sums.overall()
+        | counts
+        | {"chance": chance(candidates)}
+        | (sums.breakdowns(relation_names) if relation_names else {})
+    )

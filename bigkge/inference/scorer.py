@@ -1,0 +1,146 @@
+"""A trained model with access to its shards: what ranking, prediction and scoring all start from."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bigkge.errors import BigKGEError
+from bigkge.inference.context import COLUMN, encode_shard
+from bigkge.inference.snapshot import Snapshot, gather
+from bigkge.models.base import OTHER, SIDES, Query, Side
+from bigkge.storage.bucketing import RELATION
+from bigkge.storage.buckets import Buckets
+
+QUERY_BLOCK = 256
+WORKING_BYTES = 96 << 20  # for the vectors of one batch of queries
+SMALL_TABLE_BYTES = 32 << 20  # a table this small is kept, not read again for each pass
+
+T = TypeVar("T")
+
+
+class Team(Protocol):
+    def __call__(self, function: Callable[..., T], /, *arguments: Any) -> list[T]:
+        """Call `function(scorer, *arguments)` on each of some scorers that share out a run's shards."""
+
+
+def require_finite(scores: Tensor) -> None:
+    if not scores.isfinite().all():
+        raise BigKGEError("the model gave a score that is not finite, so it has no ranks; train it with a lower rate")
+
+
+class Scorer:
+    """Scores against the shards numbered `member`, `member + members` and so on."""
+
+    def __init__(
+        self, snapshot: Snapshot, device: str = "cpu", scratch: Path | None = None, member: int = 0, members: int = 1
+    ) -> None:
+        self.snapshot, self.device = snapshot, device
+        self.sharding = snapshot.graph.sharding
+        self.shards = range(member, self.sharding.shards, members)
+        self.model = snapshot.model(device).requires_grad_(False)
+        self._scratch = scratch
+        self._small: dict[int, np.ndarray] = {}
+
+    def alone(self, function: Callable[..., T], /, *arguments: Any) -> list[T]:
+        """This scorer as a team of one."""
+        return [function(self, *arguments)]
+
+    @cached_property
+    def _temporary(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix="bigkge-", dir=self._scratch, ignore_cleanup_errors=True)
+
+    @cached_property
+    def buckets(self) -> Buckets:
+        graph = self.snapshot.graph
+        return Buckets(graph.folder, graph.edges, graph.sharding, self._scratch or Path(self._temporary.name))
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array if array.flags.writeable else array.copy()).to(self.device)
+
+    def embed_in_place(self, vectors: np.ndarray) -> np.ndarray:
+        for block in np.array_split(vectors, -(-vectors.nbytes // (8 << 20))):
+            block[:] = self.model.embed(self.tensor(block)).cpu().numpy()
+        return vectors
+
+    def embedded(self, shard: int) -> np.ndarray:
+        """A shard's vectors as the model scores them, before any context."""
+        if shard in self._small:
+            return self._small[shard]
+        vectors = self.embed_in_place(self.snapshot.shard(shard))
+        if vectors.nbytes * self.sharding.shards <= SMALL_TABLE_BYTES:
+            self._small[shard] = vectors
+        return vectors
+
+    def encoded(self, shard: int) -> dict[Side, np.ndarray]:
+        """A shard's vectors as heads and as tails. Context is computed once, and kept on disk."""
+        if not self.model.neighbours:
+            return dict.fromkeys(SIDES, self.embedded(shard))
+        paths = {role: Path(self._temporary.name, f"{role}-{shard}.npy") for role in SIDES}
+        for role, path in paths.items():
+            if not path.exists():
+                np.save(path, encode_shard(self.model, self.buckets, self.embedded, shard, role, WORKING_BYTES))
+        return {role: np.load(path) for role, path in paths.items()}
+
+    def embeddings(self, ids: np.ndarray) -> np.ndarray:
+        return gather(self.sharding, ids, self.embedded, np.empty((len(ids), self.model.dim), np.float32), self.shards)
+
+    def pick(self, wanted: dict[Side, np.ndarray]) -> Iterator[tuple[Side, np.ndarray, np.ndarray]]:
+        """For entities wanted in each role: the places in `wanted` of those in this scorer's shards, and their vectors."""
+        located = {role: self.sharding.locate(ids) for role, ids in wanted.items()}
+        for shard in self.shards:
+            places = {role: np.flatnonzero(owners == shard) for role, (owners, _) in located.items()}
+            if any(map(len, places.values())):
+                encoded = self.encoded(shard)
+                for role, here in places.items():
+                    yield role, here, encoded[role][located[role][1][here]]
+                del encoded
+
+    def blocks(self, relations: np.ndarray, size: int = QUERY_BLOCK) -> Iterator[np.ndarray]:
+        """The indices of some triples, cut into chunks that the model can take."""
+        order = np.argsort(relations, kind="stable")
+        for group in np.split(order, np.flatnonzero(np.diff(relations[order])) + 1 if self.model.by_relation else []):
+            yield from (group[start : start + size] for start in range(0, len(group), size))
+
+    def query(self, anchors: np.ndarray, relations: np.ndarray, side: Side) -> Query:
+        """One chunk of queries."""
+        return self.model.query(self.tensor(anchors)[None], self.tensor(relations)[None], side)
+
+    def score(self, triples: np.ndarray, side: Side = "tail") -> np.ndarray:
+        """Score triples of ids as their `side` is ranked. This scorer must have all the shards."""
+        scores = np.empty(len(triples), np.float32)
+        step = batch_rows(self.model.dim)
+        for start in range(0, len(triples), step):
+            batch = triples[start : start + step]
+            vectors = vectors_of(self.alone, {role: batch[:, COLUMN[role]] for role in SIDES})
+            for block in self.blocks(batch[:, RELATION]):
+                query = self.query(vectors[OTHER[side]][block], batch[block, RELATION], side)
+                block_scores = self.model.match_pairs(query, self.tensor(vectors[side][block])[None])[0]
+                require_finite(block_scores)
+                scores[start + block] = block_scores.cpu().numpy()
+        return scores
+
+
+def batch_rows(dim: int) -> int:
+    """How many triples to take through one pass over the shards."""
+    return max(QUERY_BLOCK, WORKING_BYTES // (dim * 4 * 8 + 256))
+
+
+def _picked(scorer: Scorer, wanted: dict[Side, np.ndarray]) -> list[tuple[Side, np.ndarray, np.ndarray]]:
+    return list(scorer.pick(wanted))
+
+
+def vectors_of(team: Team, wanted: dict[Side, np.ndarray]) -> dict[Side, np.ndarray]:
+    """The encoded vectors of some entities, in each role, from whichever scorers have them."""
+    vectors: dict[Side, np.ndarray] = {}
+    for picked in team(_picked, wanted):
+        for role, places, rows in picked:
+            if role not in vectors:
+                vectors[role] = np.empty((len(wanted[role]), rows.shape[1]), np.float32)
+            vectors[role][places] = rows
+    return vectors

@@ -1,0 +1,90 @@
+"""A committed state of a run, as plain data, and the ways to read its parts."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bigkge.location import Location
+from bigkge.models.base import Model, ModelSettings
+from bigkge.models.parame import ParamE
+from bigkge.models.registry import build_model
+from bigkge.models.relations import Relations
+from bigkge.storage.arrays import StoredFile, open_arrays
+from bigkge.storage.manifest import State
+from bigkge.storage.sharding import Sharding
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What never changes in a run."""
+
+    folder: Location
+    edges: StoredFile
+    sharding: Sharding
+    relations: Relations
+    settings: ModelSettings
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    graph: Graph
+    state: State
+
+    def model(self, device: str = "cpu") -> Model:
+        """The model, ready to score. ParamE's networks are read only as they are asked for."""
+        model = build_model(self.graph.settings, self.graph.relations)
+        with open_arrays(self.graph.folder, self.state.relations) as file:
+            for name, tensor in model.state_dict(keep_vars=True).items():
+                tensor.data = torch.from_numpy(file.read(f"parameters/{name}"))
+        model.stage = self.state.stage
+        if isinstance(model, ParamE):
+            read = self.network_reader()
+            model.weights_of = lru_cache(maxsize=2)(
+                lambda relation: unflatten(
+                    torch.from_numpy(read(relation, "networks")).to(device), model.network.shapes
+                )
+            )
+        return model.to(device).eval()
+
+    def optimiser_state(self) -> dict[str, Tensor]:
+        with open_arrays(self.graph.folder, self.state.relations) as file:
+            return {name: torch.from_numpy(file.read(f"optimiser/{name}")) for name in file.names("optimiser")}
+
+    def network_reader(self) -> Callable[[int, str], np.ndarray]:
+        """A function that reads one relation's "networks" or "optimiser" array."""
+        holders: dict[int, StoredFile] = {}
+        for stored in self.state.networks:
+            with open_arrays(self.graph.folder, stored) as file:
+                holders.update(dict.fromkeys(file.read("relations").tolist(), stored))
+
+        def read(relation: int, group: str) -> np.ndarray:
+            with open_arrays(self.graph.folder, holders[relation]) as file:
+                return file.read(f"{group}/{relation}")
+
+        return read
+
+    def shard(self, shard: int, array: str = "embeddings") -> np.ndarray:
+        """A shard's "embeddings" or its "optimiser" state, as stored."""
+        with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
+            return file.read(array)
+
+
+def unflatten(flat: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """Views of a network's matrices, which are stored end to end."""
+    parts = flat.split([rows * columns for rows, columns in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def gather(
+    sharding: Sharding, ids: np.ndarray, read: Callable[[int], np.ndarray], into: np.ndarray, shards: Iterable[int]
+) -> np.ndarray:
+    """Fill the rows of `into` whose entities are in `shards`, reading only the shards that hold one. -1 is none."""
+    owners, rows = sharding.locate(ids)
+    for shard in shards:
+        if len(here := np.flatnonzero((owners == shard) & (ids >= 0))):
+            into[here] = read(shard)[rows[here]]
+    return into

@@ -1,0 +1,280 @@
+"""A trained run, and everything that can be asked of it by name."""
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from bigkge.crews import local_device, open_crew, place, team_of
+from bigkge.data.dataset import Dataset, is_dataset
+from bigkge.data.output import write_tables
+from bigkge.errors import UserError
+from bigkge.inference import answers, classification, export
+from bigkge.inference.evaluation import Selection, evaluate, filtered_batches, split_batches
+from bigkge.inference.scan import Filter
+from bigkge.inference.scorer import Scorer, Team
+from bigkge.inference.snapshot import Snapshot
+from bigkge.location import Location
+from bigkge.models.base import SIDES, Side
+from bigkge.run_folder import entity_names, graph_of, read_metrics, relation_names, stored_config
+from bigkge.storage.buckets import SPLITS, Buckets
+from bigkge.storage.manifest import read_manifest
+from bigkge.training.settings import Attempt, Job
+
+Place = str | os.PathLike[str]
+Source = Any  # a file, a DataFrame or an Arrow table
+NameList = Sequence[str] | Place  # names, or a file with one a line
+
+
+class Run:
+    """Opened by `bigkge.load`. It holds a shard at a time, so the embeddings may be larger than memory."""
+
+    def __init__(self, folder: Place | Location, data: Place | None = None, device: str | None = None) -> None:
+        self._folder = Location.of(folder)
+        self._manifest = read_manifest(self._folder)
+        self._config = stored_config(self._manifest, self._folder)
+        self._snapshot = Snapshot(graph_of(self._manifest, self._config, self._folder), self._manifest.chosen)
+        self._entities, self._relations = entity_names(self._folder), relation_names(self._folder)
+        _one_of("device", device, (None, "cpu", "cuda"))
+        self._device = device
+        self._data = self._folder.resolve(self._manifest.dataset) if data is None else Location.of(data)
+        if data is not None:
+            self._dataset()
+
+    def __repr__(self) -> str:
+        return f"bigkge.load({str(self._folder)!r})"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings, with every default filled in."""
+        return self._config.model_dump(mode="json")
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return [dict(record) for record in self._manifest.history]
+
+    @property
+    def metrics(self) -> dict[str, Any] | None:
+        """The result of training; None while it is unfinished."""
+        return read_metrics(self._folder)
+
+    def evaluate(
+        self,
+        split: str = "test",
+        *,
+        triples: Source = None,
+        relations: Sequence[str] | None = None,
+        sample: int | None = None,
+        candidates: NameList | None = None,
+        protocol: Literal["filtered", "given"] | None = None,
+        classify: bool = False,
+        workers: int = 0,
+    ) -> dict[str, Any]:
+        """Exact filtered ranks of a split or of other `triples`; or with `classify`, triple classification."""
+        _one_of("split", split, SPLITS)
+        _one_of("protocol", protocol, (None, "filtered", "given"))
+        if is_dataset(self._data):
+            self._dataset()
+        if triples is None and not self._manifest.triples[split]:
+            raise UserError(f"the {split} split is empty; prepare the data with --{split}, or evaluate another")
+        selection = Selection(
+            None if relations is None else self._relations.ids(relations), _positive("sample", sample)
+        )
+        if classify:
+            if split == "train" or not all(option is None for option in (triples, sample, candidates, protocol)):
+                raise UserError("--classify works on the whole of valid or test, and takes only --relation")
+            return self._classify(split, selection)
+        chosen = protocol or (self._config.eval.protocol if triples is None and candidates is None else "filtered")
+        if chosen == "given" and not (triples is None and candidates is None):
+            raise UserError("the given protocol ranks a split against its own negatives: no --triples or --candidates")
+        other = None if triples is None else np.concatenate([ids for _, ids in self._read_triples(triples)])
+        with self._team(workers) as team:
+            return self._rank(
+                team, self._scorer.buckets, split, chosen, selection, other, self._allowed(candidates, None)
+            )
+
+    def score(
+        self, heads: Sequence[str], relations: Sequence[str], tails: Sequence[str], side: Side = "tail"
+    ) -> np.ndarray:
+        """Score triples, as their `side` is ranked. Higher is more plausible."""
+        _one_of("side", side, SIDES)
+        return self._scorer.score(self._triple_ids(heads, relations, tails), side)
+
+    def score_table(
+        self, triples: Source, out: Place | None = None, *, side: Side = "tail", overwrite: bool = False, **reading: Any
+    ) -> pa.Table | int:
+        """Add a `score` column to triples. With `out`, stream them there and give their number."""
+        _one_of("side", side, SIDES)
+        tables = (
+            table.append_column("score", pa.array(self._scorer.score(ids, side)))
+            for table, ids in self._read_triples(triples, **reading)
+        )
+        return _deliver(tables, out, overwrite)
+
+    def embeddings(self, names: Sequence[str]) -> np.ndarray:
+        """Entities' vectors, as the model scores them: (names, dim)."""
+        return self._scorer.embeddings(self._entities.ids(names))
+
+    def predict(
+        self,
+        head: str | None = None,
+        relation: str | None = None,
+        tail: str | None = None,
+        top: int = 10,
+        *,
+        known: bool = False,
+        candidates: NameList | None = None,
+        type: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """The best tails for a head, or heads for a tail. Triples of the dataset are left out, unless `known`."""
+        if (head is None) == (tail is None):
+            raise UserError("give either a head or a tail; the other is predicted")
+        if relation is None and self._manifest.relations > 1:
+            raise UserError(f"give a relation: the graph has {self._manifest.relations:,}")
+        relation = self._relation_list[0] if relation is None else relation
+        row = {"head": head, "relation": relation, "tail": tail}
+        query = pa.table({key: pa.array([None if v is None else str(v)], pa.string()) for key, v in row.items()})
+        (found,) = self._answer([query], top, known, candidates, type)
+        found = found.append_column("name", found["tail" if tail is None else "head"])
+        return found.select([c for c in ("name", "score", "type", "label") if c in found.column_names]).to_pylist()
+
+    def predict_table(
+        self,
+        queries: Source,
+        out: Place | None = None,
+        top: int = 10,
+        *,
+        known: bool = False,
+        candidates: NameList | None = None,
+        type: str | None = None,
+        overwrite: bool = False,
+        encoding: str | None = None,
+    ) -> pa.Table | int:
+        """`predict` for many queries at once. With `out`, stream the answers there and give their number."""
+        from bigkge.data.tables import read_queries
+
+        rows = answers.queries_per_pass(self._config.model.dim, _positive("top", top))
+        tables = self._answer(read_queries(queries, encoding=encoding, rows=rows), top, known, candidates, type)
+        return _deliver(tables, out, overwrite)
+
+    def neighbours(self, name: str, top: int = 10, *, type: str | None = None) -> list[dict[str, Any]]:
+        """The entities whose vectors are nearest, by cosine similarity."""
+        entity = int(self._entities.ids([name])[0])
+        return answers.neighbours(
+            self._scorer, self._entities, entity, _positive("top", top), self._allowed(None, type)
+        )
+
+    def export(self, out: Place, *, relations: bool = False, overwrite: bool = False) -> int:
+        """Write the entities' vectors, or the relations' parameters, by name. Gives how many."""
+        blocks = (export.relation_blocks if relations else export.entity_blocks)(self._scorer)
+        return export.write_embeddings(
+            blocks, self._relations if relations else self._entities, Location.of(out), overwrite
+        )
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._snapshot, local_device(self._device))
+
+    @cached_property
+    def _relation_list(self) -> list[str]:
+        return [name for batch in self._relations.batches() for name in batch["name"].to_pylist()]
+
+    def _dataset(self) -> Dataset:
+        if not is_dataset(self._data):
+            raise UserError(f"the run's dataset is not at {self._data}; say where it is with --data")
+        dataset = Dataset.open(self._data)
+        if dataset.fingerprint != self._manifest.fingerprint:
+            raise UserError(
+                f"{self._data} is not the dataset that {self._folder} was trained on (its fingerprint differs); "
+                "give that one with --data"
+            )
+        return dataset
+
+    @contextmanager
+    def _team(self, workers: int) -> Iterator[Team]:
+        if not workers:
+            yield self._scorer.alone
+            return
+        config = place(
+            self._config.replace({"workers": workers, "device": self._device, "threads": None, "pool": None})
+        )
+        attempt = Attempt(self._folder, None, uuid.uuid4().hex[:12], owns_run=False)
+        with open_crew(config, attempt) as crew:
+            crew.start(Job(self._snapshot.graph, attempt, config.train, config.seed, bf16=False))
+            yield team_of(crew, self._snapshot.state)
+
+    def _rank(
+        self,
+        team: Team,
+        buckets: Buckets,
+        split: str,
+        protocol: str,
+        selection: Selection,
+        triples: np.ndarray | None = None,
+        candidates: np.ndarray | None = None,
+    ) -> dict[str, Any]:
+        graph, given = self._snapshot.graph, protocol == "given"
+        if triples is None:
+            dataset = self._dataset() if given or split == "train" else None
+            batches = split_batches(graph, buckets, split, dataset, given, candidates)
+        else:
+            batches = filtered_batches(graph, [triples], Filter(SPLITS, triples, candidates))
+        metrics = evaluate(team, graph, buckets, batches, selection, self._relation_list)
+        return {"split": split if triples is None else "file", "protocol": protocol} | metrics
+
+    def _classify(self, split: str, selection: Selection) -> dict[str, Any]:
+        if not self._manifest.triples["valid"]:
+            raise UserError("thresholds are chosen on the valid split, which is empty; prepare the data with --valid")
+        return classification.evaluate(self._scorer, self._dataset(), split, selection.relations, self._relation_list)
+
+    def _answer(
+        self, queries: Any, top: int, known: bool, candidates: NameList | None, type: str | None
+    ) -> Iterator[pa.Table]:
+        allowed = Filter(() if known else SPLITS, candidates=self._allowed(candidates, type))
+        return answers.answer(self._scorer, self._entities, self._relations, queries, _positive("top", top), allowed)
+
+    def _allowed(self, candidates: NameList | None, type: str | None) -> np.ndarray | None:
+        if isinstance(candidates, str | os.PathLike):
+            from bigkge.data.tables import read_names
+
+            candidates = read_names(candidates)
+        ids = None if candidates is None else np.unique(self._entities.ids(candidates))
+        if type is not None:
+            ids = self._entities.of_type(type) if ids is None else np.intersect1d(ids, self._entities.of_type(type))
+        if ids is not None and not len(ids):
+            raise UserError("there are no candidates" + (f" of type {type}" if type else ""))
+        return ids
+
+    def _read_triples(self, source: Source, **reading: Any) -> Iterator[tuple[pa.Table, np.ndarray]]:
+        from bigkge.data.tables import read_triples  # here, because it loads DuckDB
+
+        for table in read_triples(source, **reading):
+            yield table, self._triple_ids(table["head"], table["relation"], table["tail"])
+
+    def _triple_ids(self, heads: Sequence[str], relations: Sequence[str], tails: Sequence[str]) -> np.ndarray:
+        columns = self._entities.ids(heads), self._relations.ids(relations), self._entities.ids(tails)
+        if len(set(map(len, columns))) > 1:
+            raise UserError(
+                "there are {} heads, {} relations and {} tails; give as many of each".format(*map(len, columns))
+            )
+        return np.stack(columns, axis=1)
+
+
+def _deliver(tables: Iterator[pa.Table], out: Place | None, overwrite: bool) -> pa.Table | int:
+    return pa.concat_tables(tables) if out is None else write_tables(tables, Location.of(out), overwrite=overwrite)
+
+
+def _one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise UserError(f"{name} must be {' or '.join(filter(None, choices))}, not {value}")
+
+
+def _positive(name: str, value: Any) -> Any:
+    if value is not None and value < 1:
+        raise UserError(f"{name} must be at least 1, not {value}")
+    return value

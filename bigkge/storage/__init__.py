@@ -1,0 +1,1 @@
+"""HDF5 shards, edge buckets and the commit protocol."""

@@ -1,0 +1,94 @@
+"""HDF5 files of named arrays, each with a checksum. A file is written once and never changed."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+import xxhash
+
+from bigkge.errors import BigKGEError
+from bigkge.location import Location
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str  # relative to the run's folder
+    checksum: str
+    holder: int | None = None  # until it is committed, the worker that has it
+
+
+class DamagedFile(BigKGEError):
+    @staticmethod
+    def at(location: Location, cause: str) -> "DamagedFile":
+        return DamagedFile(f"{location} is {cause}; restore it from a copy, or train again into another folder")
+
+
+def _checksum(array: np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(array.reshape(-1).view(np.uint8).data)
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[h5py.File]:
+    # HDF5's own driver can't close a file on a full disk. Through a Python file, that is a plain OSError.
+    try:
+        with path.open("w+b") as raw, h5py.File(raw, "w") as file:
+            file.attrs["format_version"] = FORMAT_VERSION
+            yield file
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), error.filename or str(path)) from error
+
+
+def write_arrays(path: Path, arrays: Iterable[tuple[str, np.ndarray]]) -> str:
+    """Write a new file, and give its checksum."""
+    whole = xxhash.xxh3_64()
+    with creating(path) as file:
+        for name, array in arrays:
+            array = np.asarray(array, order="C")
+            file.create_dataset(name, data=array).attrs["checksum"] = checksum = _checksum(array)
+            whole.update((name + checksum).encode())
+        file.attrs["checksum"] = whole.hexdigest()
+    return whole.hexdigest()
+
+
+class ArrayFile:
+    """An open file."""
+
+    def __init__(self, file: h5py.File, location: Location) -> None:
+        self._file, self._location = file, location
+
+    def names(self, group: str) -> list[str]:
+        return list(self._file[group]) if group in self._file else []
+
+    def read(self, name: str, into: np.ndarray | None = None) -> np.ndarray:
+        dataset = self._file[name]
+        array = np.empty(dataset.shape, dataset.dtype) if into is None else into
+        if array.shape != dataset.shape:
+            raise DamagedFile.at(self._location, f"corrupt ({name} has the wrong shape)")
+        if array.size:
+            dataset.read_direct(array)
+        if _checksum(array) != dataset.attrs["checksum"]:
+            raise DamagedFile.at(self._location, f"corrupt ({name} does not match its checksum)")
+        return array
+
+    def read_unchecked(self, name: str, rows: slice) -> np.ndarray:
+        """Part of an array. Only the whole has a checksum, so `read` that first."""
+        return np.asarray(self._file[name][rows])
+
+
+@contextmanager
+def open_arrays(folder: Location, stored: StoredFile) -> Iterator[ArrayFile]:
+    location = folder / stored.name
+    try:
+        with ExitStack() as stack:
+            source = stack.enter_context(location.open()) if location.remote else location.path
+            file = stack.enter_context(h5py.File(source, "r", **({} if location.remote else {"locking": False})))
+            if file.attrs["checksum"] != stored.checksum:
+                raise DamagedFile.at(location, "not the file that the manifest names")
+            yield ArrayFile(file, location)
+    except (OSError, KeyError, RuntimeError, ValueError) as error:
+        raise DamagedFile.at(location, f"corrupt ({error})" if location.exists() else "missing") from error

@@ -1,0 +1,149 @@
+"""An owner of some of ParamE's networks. It is the same in the trainer's process and in an actor of the pool."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bigkge.inference.snapshot import Snapshot, unflatten
+from bigkge.models.parame import ParamE
+from bigkge.models.relations import Relations
+from bigkge.storage.arrays import StoredFile
+from bigkge.storage.manifest import State
+from bigkge.training.adagrad import adagrad_step
+from bigkge.training.member import Member, Published
+from bigkge.training.parameters import Diverged, frozen, take_gradients
+from bigkge.training.settings import Job
+from bigkge.training.warm_start import WarmStart
+
+
+def assign_networks(relations: Relations, owners: int) -> np.ndarray:
+    """Each network's owner. They are dealt out heaviest first, the next to whoever has least to do so far.
+
+    Each hand gives every owner one, so that memory is as even as load.
+    """
+    triples = relations.with_reciprocals().triples
+    owner, load = np.empty(len(triples), np.int64), np.zeros(owners, np.int64)
+    for hand in np.split(np.argsort(-triples, kind="stable"), range(owners, len(triples), owners)):
+        owner[hand] = load.argsort(kind="stable")[: len(hand)]
+        load[owner[hand]] += triples[hand]
+    return owner
+
+
+@dataclass(frozen=True)
+class Request:
+    """One message from a worker. Its three parts belong to three consecutive batches."""
+
+    worker: int
+    rate: float
+    shared_gradients: list[np.ndarray]  # for the projection, summed over all owners
+    query_gradients: np.ndarray | None  # (chunks, triples, dim) for the oldest anchors not yet answered for
+    anchors: np.ndarray | None  # (chunks, triples, dim)
+    networks: list[int]  # each chunk's
+    seeds: list[int]  # each chunk's, for dropout
+    last: bool  # of this worker in this round
+
+
+@dataclass(frozen=True)
+class Reply:
+    shared_gradients: list[np.ndarray]
+    anchor_gradients: np.ndarray | None
+    queries: np.ndarray | None
+
+
+class Network:
+    """One relation's matrices, end to end, with row-wise Adagrad."""
+
+    def __init__(self, flat: Tensor, state: Tensor, shapes: Sequence[tuple[int, int]]) -> None:
+        self.flat, self.state = flat, state
+        self.weights = [matrix.detach().requires_grad_() for matrix in unflatten(flat, shapes)]
+
+    def step(self, rate: float) -> None:
+        for weight, state in zip(self.weights, self.state.split([len(w) for w in self.weights]), strict=True):
+            adagrad_step(weight.data, state.unsqueeze(1), take_gradients(weight), rate)
+
+
+class NetworkOwner(Member):
+    def __init__(self, job: Job, number: int, owners: int, device: str) -> None:
+        super().__init__(job, number, device)
+        self.mine = np.flatnonzero(assign_networks(job.graph.relations, owners) == number).tolist()
+        self.networks: dict[int, Network] = {}
+        self._pending: dict[int, deque[tuple[Tensor, Tensor, list[int]]]] = defaultdict(deque)
+
+    @property
+    def model(self) -> ParamE:
+        assert isinstance(self.relations.model, ParamE)
+        return self.relations.model
+
+    def _keep(self, relation: int, flat: Tensor, state: Tensor) -> None:
+        self.networks[relation] = Network(flat.to(self.device), state.to(self.device), self.model.network.shapes)
+
+    def initialise(self, warm: WarmStart | None, resident: int) -> None:
+        super().initialise(warm, resident)
+        if warm:
+            self._read(warm.earlier, warm.relation_sources(self.model), warm.freeze)
+        for relation in self.mine:
+            if relation not in self.networks:
+                seed = np.random.default_rng([self.job.seed, relation]).integers(1 << 62)
+                weights = self.model.new_weights(torch.Generator().manual_seed(int(seed)))
+                self._keep(relation, torch.cat([w.flatten() for w in weights]), torch.zeros(sum(map(len, weights))))
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._read(Snapshot(self.job.graph, state), np.arange(self.model.relations), freeze=None)
+
+    def _read(self, snapshot: Snapshot, sources: np.ndarray, freeze: bool | None) -> None:
+        read = snapshot.network_reader()
+        for relation in self.mine:
+            if sources[relation] >= 0:
+                flat, state = (torch.from_numpy(read(sources[relation], group)) for group in ("networks", "optimiser"))
+                self._keep(relation, flat, state if freeze is None else frozen(state, freeze))
+
+    def publish(self, files: Sequence[StoredFile]) -> Published:
+        return Published(networks=[self.workspace.publish(self.workspace.write("networks", self._arrays()))])
+
+    def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        yield "relations", np.array(self.mine, np.int64)
+        for relation in self.mine:
+            network = self.networks[relation]
+            if not network.state.isfinite().all():
+                raise Diverged.now()
+            yield f"networks/{relation}", network.flat.cpu().numpy()
+            yield f"optimiser/{relation}", network.state.cpu().numpy()
+
+    def answer(self, request: Request) -> Reply:
+        if request.shared_gradients:
+            for parameter, gradient in zip(self.relations.named.values(), request.shared_gradients, strict=True):
+                parameter.grad = self._tensor(gradient)
+            self.relations.step(request.rate)
+        shared, anchor_gradients, queries = [], None, None
+        if request.query_gradients is not None:
+            shared, anchor_gradients = self._backward(request.worker, request.query_gradients, request.rate)
+        if request.anchors is not None:
+            queries = self._forward(request.worker, request.anchors, request.networks, request.seeds)
+        return Reply(shared, anchor_gradients, queries)
+
+    def _forward(self, worker: int, sent: np.ndarray, networks: list[int], seeds: list[int]) -> np.ndarray:
+        anchors, generator = self._tensor(sent).requires_grad_(), torch.Generator(self.device)
+        hidden = [
+            self.model.hidden(self.networks[network].weights, chunk, generator.manual_seed(seed))
+            for network, chunk, seed in zip(networks, anchors.unbind(), seeds, strict=True)
+        ]
+        queries = self.model.project(torch.stack(hidden))
+        self._pending[worker].append((anchors, queries, networks))
+        return queries.detach().cpu().numpy()
+
+    def _backward(self, worker: int, gradients: np.ndarray, rate: float) -> tuple[list[np.ndarray], np.ndarray]:
+        anchors, queries, networks = self._pending[worker].popleft()
+        queries.backward(self._tensor(gradients))
+        for network in dict.fromkeys(networks):
+            self.networks[network].step(rate)
+        shared = [take_gradients(p)[0][1].view(p.shape).cpu().numpy() for p in self.relations.named.values()]
+        assert anchors.grad is not None
+        return shared, anchors.grad.cpu().numpy()
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.require(array, requirements="W")).to(self.device)

@@ -1,0 +1,108 @@
+"""Parameters that are updated only in the rows that a step used, and merged between workers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bigkge.errors import BigKGEError
+from bigkge.models.base import Model
+from bigkge.training.adagrad import adagrad_step, gather_rows
+
+
+class Diverged(BigKGEError):
+    @staticmethod
+    def now() -> "Diverged":
+        return Diverged(
+            "the loss is no longer finite (NaN or infinite); the last commit is whole. "
+            "Train again with a lower train.rate or train.relation_rate"
+        )
+
+
+class RowTable(nn.Parameter):
+    """A parameter whose `table[ids]` remembers the rows, so that no gradient of the whole table is ever made."""
+
+    used: list[tuple[Tensor, Tensor]]
+
+    @staticmethod
+    def adopt(parameter: Any) -> "RowTable":
+        parameter.__class__, parameter.used = RowTable, []
+        return parameter
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if not (isinstance(index, Tensor) and index.dtype == torch.long and torch.is_grad_enabled()):
+            return super().__getitem__(index)
+        ids = index.reshape(-1)
+        rows = gather_rows(as_matrix(self.data), ids).view(*index.shape, *self.shape[1:]).requires_grad_()
+        self.used.append((ids, rows))
+        return rows
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else torch.atleast_2d(tensor).flatten(1)
+
+
+def take_gradients(parameter: Tensor) -> list[tuple[Tensor | None, Tensor]]:
+    """What `adagrad_step` takes. The parameter is left with none."""
+    pieces: list[tuple[Tensor | None, Tensor]] = []
+    if isinstance(parameter, RowTable):
+        pieces = [(ids, rows.grad.reshape(len(ids), -1)) for ids, rows in parameter.used if rows.grad is not None]
+        parameter.used.clear()
+    if parameter.grad is not None:
+        pieces.append((None, as_matrix(parameter.grad)))
+        parameter.grad = None
+    return pieces
+
+
+def frozen(state: Tensor, freeze: bool) -> Tensor:
+    """An optimiser's state, marked as fixed or as free. The mark is a negative sign."""
+    free = torch.where(state < 0, -1 - state, state)
+    return -1 - free if freeze else free
+
+
+class RelationParameters:
+    """All of a model's parameters, with elementwise Adagrad."""
+
+    def __init__(self, model: Model, state: dict[str, Tensor], device: str) -> None:
+        self.model = model.to(device).train()
+        self.named = dict(model.named_parameters())
+        sizes = [parameter.numel() for parameter in self.named.values()]
+        # Values and state lie in one buffer, so that a merge is one message.
+        self._flat = torch.zeros(2, sum(sizes), device=device)
+        self.state: dict[str, Tensor] = {}
+        for (name, parameter), (values, sums) in zip(self.named.items(), self._flat.split(sizes, dim=1), strict=True):
+            parameter.data = values.view(parameter.shape).copy_(parameter.data)
+            self.state[name] = sums.view(parameter.shape)
+            if name in state:
+                self.state[name].copy_(state[name])
+        for table in model.relation_tables().values():
+            RowTable.adopt(table)
+        self._merged: Tensor | None = None
+
+    def step(self, rate: float) -> None:
+        for name, parameter in self.named.items():
+            if pieces := take_gradients(parameter):
+                values, state = as_matrix(parameter.data), as_matrix(self.state[name])
+                adagrad_step(values, state, pieces, rate * self.model.rate_factor(name), self.model.max_norm(name))
+
+    def begin_merging(self) -> None:
+        self._merged = self._flat.clone()
+
+    def merge(self, sum_across_workers: Callable[[Tensor], None]) -> None:
+        """Give every worker the sum of all their changes since the last merge."""
+        assert self._merged is not None
+        sum_across_workers(self._flat.sub_(self._merged))
+        self._flat.add_(self._merged)
+        for name, parameter in self.named.items():
+            if (radius := self.model.max_norm(name)) is not None:
+                inside = parameter.data.renorm(2, 0, radius)
+                parameter.data.copy_(torch.where(self.state[name] < 0, parameter.data, inside))
+        self._merged.copy_(self._flat)
+
+    def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        if not self._flat.isfinite().all():
+            raise Diverged.now()
+        for group, tensors in (("parameters", self.model.state_dict()), ("optimiser", self.state)):
+            yield from ((f"{group}/{name}", tensor.cpu().numpy()) for name, tensor in tensors.items())

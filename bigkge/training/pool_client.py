@@ -1,0 +1,108 @@
+"""A shard worker's side of the exchange with the owners of ParamE's networks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bigkge.models.base import OTHER, SIDES, Model, Query
+from bigkge.training.batches import Batch
+from bigkge.training.loop import Step
+from bigkge.training.networks import Reply, Request
+from bigkge.training.resident import ResidentShards
+
+# Sends a request to one owner, and gives a function that waits for the reply.
+Send = Callable[[Request], Callable[[], Reply]]
+DRAIN = 3  # after the last anchors: a message while they are scored, one for their gradients, one for the projection's
+
+
+@dataclass
+class InFlight:
+    batch: Batch
+    anchors: Tensor  # (2 × chunks, triples) both sides' ids
+    networks: np.ndarray  # (2 × chunks,)
+    routes: list[np.ndarray]  # the chunks of each owner
+    queries: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class PoolClient:
+    worker: int
+    owners: Sequence[Send]
+    owner_of: np.ndarray  # (networks,)
+
+    def steps(
+        self, batches: Iterable[Batch], model: Model, entities: ResidentShards, rate: float, random: np.random.Generator
+    ) -> Iterator[Step]:
+        """Give each batch with its queries. While one is scored, the owners finish the last and start the next."""
+        scored: InFlight | None = None
+        ready: InFlight | None = None
+        shared: list[np.ndarray] = []
+        for batch, last in chain(
+            ((batch, False) for batch in batches), ((None, n == DRAIN) for n in range(1, DRAIN + 1))
+        ):
+            asked = self._route(batch, model) if batch else None
+            waits = self._send(asked, scored, shared, entities, rate, random, last)
+            if ready:
+                yield self._as_step(ready)
+            replies = [wait() for wait in waits]
+            parts = [reply.shared_gradients for reply in replies if reply.shared_gradients]
+            shared = [sum(gradients[1:], gradients[0]) for gradients in zip(*parts, strict=True)]
+            if scored:
+                entities.add_gradient(scored.anchors, _assemble(scored, [reply.anchor_gradients for reply in replies]))
+            if asked:
+                asked.queries = _assemble(asked, [reply.queries for reply in replies]).requires_grad_()
+            scored, ready = ready, asked
+
+    def _route(self, batch: Batch, model: Model) -> InFlight:
+        anchors = torch.cat([batch.entities[OTHER[side]] for side in SIDES])
+        networks = torch.cat([model.orient(batch.relation[:, 0], side)[0] for side in SIDES]).cpu().numpy()
+        routes = [np.flatnonzero(self.owner_of[networks] == owner) for owner in range(len(self.owners))]
+        return InFlight(batch, anchors, networks, routes)
+
+    def _send(
+        self,
+        asked: InFlight | None,
+        scored: InFlight | None,
+        shared: list[np.ndarray],
+        entities: ResidentShards,
+        rate: float,
+        random: np.random.Generator,
+        last: bool,
+    ) -> list[Callable[[], Reply]]:
+        nothing = np.empty(0, np.int64)
+        anchors = entities.peek(asked.anchors).cpu().numpy() if asked else nothing
+        networks = asked.networks if asked else nothing
+        seeds = random.integers(1 << 62, size=len(networks))
+        gradient = scored.queries.grad if scored and scored.queries is not None else None
+        gradients = nothing if gradient is None else gradient.cpu().numpy()
+        waits = []
+        for owner, send in enumerate(self.owners):
+            back, forth = (flight.routes[owner] if flight else nothing for flight in (scored, asked))
+            arrays = gradients[back] if len(back) else None, anchors[forth] if len(forth) else None
+            chunks = networks[forth].tolist(), seeds[forth].tolist()
+            waits.append(send(Request(self.worker, rate, shared, *arrays, *chunks, last)))
+        return waits
+
+    @staticmethod
+    def _as_step(flight: InFlight) -> Step:
+        """Once its queries exist, a batch is one chunk: all its triples share their negatives."""
+        batch = flight.batch
+        assert flight.queries is not None
+        merged = Batch(
+            {side: batch.entities[side].view(1, -1) for side in SIDES},
+            batch.relation.view(1, -1),
+            {side: batch.weights[side].view(1, -1) for side in SIDES},
+            {side: batch.negatives[side][:1] for side in SIDES},
+        )
+        vectors = flight.queries.view(len(SIDES), 1, -1, flight.queries.shape[-1]).unbind()
+        return merged, {side: Query(vector, "tail") for side, vector in zip(SIDES, vectors, strict=True)}
+
+
+def _assemble(flight: InFlight, parts: Sequence[np.ndarray | None]) -> Tensor:
+    """Put the owners' chunks back in the batch's order."""
+    whole = np.concatenate([part for part in parts if part is not None])[np.concatenate(flight.routes).argsort()]
+    return torch.from_numpy(whole).to(flight.anchors.device)
