@@ -18,8 +18,9 @@ PER_THREAD = 25 * 10**7
 class Database:
     """Users' text reaches SQL only as parameters and as data."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, scratch: Path) -> None:
         self._connection = connection
+        self._scratch = scratch
 
     def run(self, sql: str, **parameters: object) -> list[tuple]:
         return self._connection.execute(sql, parameters).fetchall()
@@ -27,10 +28,16 @@ class Database:
     def count(self, rows: str, **parameters: object) -> int:
         return int(self.run(f"SELECT count(*) FROM {rows}", **parameters)[0][0])
 
-    def stream(self, sql: str, rows: int, **parameters: object) -> Iterator[pa.Table]:
-        with self._connection.sql(sql, params=parameters).to_arrow_reader(rows) as reader:
+    def stream(self, sql: str, rows: int) -> Iterator[pa.Table]:
+        with self._connection.sql(sql).to_arrow_reader(rows) as reader:
             for batch in reader:
                 yield pa.Table.from_batches([batch])
+
+    def save(self, name: str, sql: str) -> None:
+        """Keep a query's rows on disk as `name`, in place of any that had the name."""
+        file = self._scratch / f"{name}.parquet"
+        self.run(f"COPY ({sql}) TO $file (FORMAT parquet, ROW_GROUP_SIZE_BYTES '16MB')", file=str(file))
+        self.view(name, file)
 
     def view(self, name: str, file: Path) -> None:
         """Let SQL read a parquet file as `name`."""
@@ -56,7 +63,7 @@ def open_database(memory: int | None, scratch: Path) -> Iterator[Database]:
     with duckdb.connect(config=settings) as connection:
         connection.execute("SET enable_progress_bar = false")
         try:
-            yield Database(connection)
+            yield Database(connection, scratch)
         except (duckdb.OutOfMemoryException, duckdb.IOException, OSError) as error:
             cause = str(error).splitlines()[0]
             if "Out of Memory" in cause:

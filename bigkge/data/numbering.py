@@ -84,23 +84,29 @@ def distinct_triples(
     With `negatives` it is the lists of the first row that has the triple. Rows with an unknown name are left out.
     """
     size = "INTEGER" if writer.names["entity"] <= PRIME else "BIGINT"
-    key, extras, order, parameters = "", "", "", {}
+    key, head_key, draw, lists, position = "", "", "", "", ""
     if seed is not None:
         # MD5, because DuckDB's own hash may change between its versions.
-        key = f", (md5_number_lower($salt || name) % {PRIME - 1} + 1)::INTEGER AS key"
-        extras = f", (h.key::BIGINT * t.key % {PRIME})::INTEGER AS draw"
-        parameters = {"salt": f"{seed}:"}
+        key = f", (md5_number_lower('{int(seed)}:' || name) % {PRIME - 1} + 1)::INTEGER AS key"
+        head_key, draw = ", e.key", f", (s.key::BIGINT * e.key % {PRIME})::INTEGER AS draw"
     if negatives:
-        extras, order = "".join(f", s.{column}" for column in NEGATIVES), ", s.file_row_number"
-    sql = f"""
-        WITH ids AS NOT MATERIALIZED (SELECT name, id::{size} AS id {key} FROM entities)
-        SELECT h.id AS head, r.id::{size} AS relation, t.id AS tail {extras}
-        FROM {split}_rows s
-        JOIN relations r ON r.name = s.relation JOIN ids h ON h.name = s.head JOIN ids t ON t.name = s.tail
-        ORDER BY 1, 2, 3 {order}
-    """
+        lists, position = "".join(f", s.{column}" for column in NEGATIVES), ", s.position"
+    ids = f"(SELECT name, id::{size} AS id {key} FROM entities)"
+    # One large join or sort a query: DuckDB spills each well alone, but runs out of memory when they share a query.
+    database.save(
+        "by_head",
+        f"""SELECT e.id AS head, r.id::{size} AS relation, s.tail {head_key} {lists} {position}
+        FROM (SELECT *, file_row_number AS position FROM {split}_rows) s
+        JOIN relations r ON r.name = s.relation JOIN {ids} e ON e.name = s.head""",
+    )
+    database.save(
+        "by_both",
+        f"""SELECT s.head, s.relation, e.id AS tail {draw} {lists} {position}
+        FROM by_head s JOIN {ids} e ON e.name = s.tail""",
+    )
+    sql = f"SELECT * EXCLUDE (file_row_number) FROM by_both s ORDER BY head, relation, tail {position}"
     last = (-1, -1, -1)
-    for table in database.stream(sql, BATCH_ROWS_WITH_LISTS if negatives else BATCH_ROWS, **parameters):
+    for table in database.stream(sql, BATCH_ROWS_WITH_LISTS if negatives else BATCH_ROWS):
         columns = [table[column].to_numpy() for column in TRIPLE]
         new = np.zeros(len(table), bool)
         for ids, before in zip(columns, last, strict=True):

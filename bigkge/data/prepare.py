@@ -58,6 +58,9 @@ def prepare(
     request = Request("triples", columns, types, encoding, bool(skip_bad_rows))
     splits = find_splits(source)
     labels = None if labels is None else located(labels)
+    for given in (*splits.sources.values(), labels):
+        if isinstance(given, Location) and str(given).startswith(f"{out}/"):
+            raise UserError(f"{given} lies inside {out}, where the dataset would go; choose another --out")
     valid, test = _shares(splits.sources, valid, test)
     if holdout_relations and not valid and not test:
         raise UserError(

@@ -209,6 +209,8 @@ def test_only_a_dataset_is_replaced_and_only_when_told(tmp_path, out):
     assert Location.of(tmp_path).children() == [out]
     with pytest.raises(UserError, match="not a dataset"):
         prepare(table(new), out.parent, overwrite=True)
+    with pytest.raises(UserError, match="lies inside"):
+        prepare(out / "train.parquet", out, overwrite=True)
     (out / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match=r"would delete notes\.txt"):
         prepare(table(new), out, overwrite=True)
