@@ -12,7 +12,7 @@ from bigkge.inference.snapshot import Graph
 from bigkge.inputs import obtain_dataset, rules_of, source_digest, warm_start
 from bigkge.location import Location
 from bigkge.run_folder import OWN_DATASET, clear_beginnings, relation_names, relations_of, storable
-from bigkge.sizing import PROCESS_BYTES, Workload, even_relations, in_units
+from bigkge.sizing import MB, PROCESS_BYTES, Workload, even_relations, in_units
 from bigkge.storage.arrays import StoredFile
 from bigkge.storage.bucketing import write_buckets
 from bigkge.storage.buckets import EDGES, SPLITS, Buckets, file_checksum
@@ -31,7 +31,7 @@ def begin(crew: Crew, attempt: Attempt, config: Config, given: Given) -> tuple[J
     working = attempt.open_working()
     own = config.data is None or not is_dataset(Location.of(config.data))
     digest = source_digest(Location.of(config.data)) if own and config.data else None
-    to_prepare = config.memory and max(config.memory - PROCESS_BYTES, PROCESS_BYTES)
+    to_prepare = config.memory and max(config.memory - PROCESS_BYTES, 600 * MB)
     dataset = obtain_dataset(config.data, folder / OWN_DATASET, to_prepare, working)
     triples = {split: dataset.triples[split] for split in SPLITS}
     _check_splits(dataset, config, given)

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import gettempdir
@@ -31,11 +33,20 @@ def usable_cores() -> int:
     return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
 
 
-def cluster_may_be_running() -> bool:
-    """Whether Ray has left the signs by which it finds a cluster. They can be stale."""
-    address = os.environ.get("RAY_ADDRESS")
+def cluster_address() -> str | None:
+    """Where a running Ray cluster is: RAY_ADDRESS, or the one that `ray start` began here, if it still listens."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
     marker = Path(os.environ.get("RAY_TMPDIR") or gettempdir(), "ray", "ray_current_cluster")
-    return address != "local" and (bool(address) or marker.exists())
+    with suppress(OSError, ValueError):
+        host, _, port = marker.read_text().strip().rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+        return f"{host}:{port}"
+    return None
+
+
+def in_cluster() -> bool:
+    return ("ray" in sys.modules and sys.modules["ray"].is_initialized()) or cluster_address() is not None
 
 
 def local_device(device: str | None) -> str:
@@ -50,8 +61,9 @@ def has_networks(config: Config) -> bool:
 
 def place(config: Config) -> Config:
     """Fill in `workers`, `pool` and `device`."""
-    workers, device, cluster = config.workers, config.device, None
-    if workers != 0 and cluster_may_be_running():
+    device: str | None = config.device
+    workers, cluster = config.workers, None
+    if workers != 0 and in_cluster():
         from bigkge.cluster.connection import survey
 
         cluster = survey()

@@ -73,7 +73,7 @@ def evaluate(
     scorer: Scorer, dataset: Dataset, split: str, relations: np.ndarray | None, names: Sequence[str]
 ) -> dict[str, Any]:
     """Accuracy and AUC-PR on a split. False triples are the dataset's, or else drawn."""
-    labelled, drawn = {}, False
+    labelled, drawn = dict[str, Labelled](), False
     for part in dict.fromkeys(["valid", split]):
         true = np.concatenate(list(dataset.batches(part)))
         if dataset.triples.get(f"{part}_false"):
@@ -98,6 +98,6 @@ def evaluate(
         "false_triples": "drawn" if drawn else "given",
         "by_relation": {
             names[r]: {"accuracy": float(hits[r] / counts[r]), "queries": int(counts[r])}
-            for r in np.flatnonzero(counts)
+            for r in np.flatnonzero(counts).tolist()
         },
     }

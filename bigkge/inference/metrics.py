@@ -33,7 +33,7 @@ class RankSums:
             return {side: _means(part) for side, part in zip(SIDES, sums, strict=True)}
 
         categories = {name: self._sums[:, self._categories == index] for index, name in enumerate(CATEGORIES)}
-        asked = np.flatnonzero(self._sums[0, :, 0])
+        asked = np.flatnonzero(self._sums[0, :, 0]).tolist()
         return {
             "by_side": by_side(self._sums),
             "by_category": {

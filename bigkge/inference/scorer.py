@@ -91,7 +91,7 @@ class Scorer:
         return gather(self.sharding, ids, self.embedded, np.empty((len(ids), self.model.dim), np.float32), self.shards)
 
     def pick(self, wanted: dict[Side, np.ndarray]) -> Iterator[tuple[Side, np.ndarray, np.ndarray]]:
-        """For entities wanted in each role: the places in `wanted` of those in this scorer's shards, and their vectors."""
+        """For each role: the places in `wanted` of the entities in this scorer's shards, and their vectors."""
         located = {role: self.sharding.locate(ids) for role, ids in wanted.items()}
         for shard in self.shards:
             places = {role: np.flatnonzero(owners == shard) for role, (owners, _) in located.items()}

@@ -89,7 +89,8 @@ class ComplEx(Model):
         return Query(kernels.complex_product(anchor, real, imag, conjugate=side == "head"), side)
 
     def match_relations(self, heads: Tensor, tails: Tensor) -> Tensor:
-        pairs = kernels.complex_product(tails, *heads.chunk(2, dim=-1), conjugate=True)
+        real, imag = heads.chunk(2, dim=-1)
+        pairs = kernels.complex_product(tails, real, imag, conjugate=True)
         relations = torch.cat([self.operator.real, self.operator.imag], dim=-1)
         return self.comparator.all_pairs(pairs[None], relations[None])[0]
 

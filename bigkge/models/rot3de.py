@@ -15,7 +15,7 @@ from bigkge.models.relations import Relations
 
 @DYNAMIC_OPERATORS.register_as("quaternion_rotation")
 class RotationOperator(AbstractDynamicOperator):
-    """`qᵢ xᵢ qᵢ⁻¹` for each point. A relation's row holds all its w, then x, y and z; they are scaled to unit length."""
+    """`qᵢ xᵢ qᵢ⁻¹` for each point. A relation's row holds all its w, then x, y and z, scaled to unit length."""
 
     def __init__(self, dim: int, num_operations: int) -> None:
         super().__init__(dim, num_operations)

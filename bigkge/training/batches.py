@@ -31,7 +31,7 @@ class VisitEdges:
     @staticmethod
     def read(buckets: Buckets, visit: Visit, device: str) -> "VisitEdges":
         """The index holds every triple among the visit's shards, also those that other visits train."""
-        edges = buckets.read("train", product(visit.shards, repeat=2))
+        edges = buckets.read("train", product(visit.shards, visit.shards))
         sizes = buckets.sizes()[np.ix_(visit.shards, visit.shards)]
         starts = np.cumsum([0, *map(buckets.sharding.size, visit.shards)], dtype=np.int32)
         edges[:, HEAD] += starts[:-1].repeat(sizes.sum(1))
@@ -67,8 +67,8 @@ def deal_chunks(relation: np.ndarray, size: int, by_relation: bool, random: np.r
     """Every triple's index once, in random order: (chunks, triples). Negative entries are padding."""
     order = random.permutation(len(relation))
     if not by_relation:
-        chunks = -(-len(order) // size)
-        return _runs(order, np.array([len(order)]), -(-len(order) // chunks))
+        count = -(-len(order) // size)
+        return _runs(order, np.array([len(order)]), -(-len(order) // count))
     counts = np.bincount(relation)
     # With many relations and few triples, smaller chunks waste less on padding.
     sizes = {max(size >> halvings, 1) for halvings in range(8)}

@@ -46,7 +46,7 @@ class Objective:
         return sum(terms[1:], terms[0])
 
     def _encode(self, vectors: Tensor, ids: Tensor, role: Side, trained: Batch | None = None) -> Tensor:
-        """Add context from the resident shards, without the triple being `trained`, which would give its answer away."""
+        """Add context from the resident shards, without the triple being `trained`, which would give it away."""
         if not self.model.neighbours:
             return vectors
         others, relation, present = self.known[OTHER[role]].sample(ids, self.model.neighbours, self.generator)

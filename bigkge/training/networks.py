@@ -119,7 +119,8 @@ class NetworkOwner(Member):
             for parameter, gradient in zip(self.relations.named.values(), request.shared_gradients, strict=True):
                 parameter.grad = self._tensor(gradient)
             self.relations.step(request.rate)
-        shared, anchor_gradients, queries = [], None, None
+        shared: list[np.ndarray] = []
+        anchor_gradients = queries = None
         if request.query_gradients is not None:
             shared, anchor_gradients = self._backward(request.worker, request.query_gradients, request.rate)
         if request.anchors is not None:

@@ -85,7 +85,7 @@ def plan_epoch(shards: int, resident: int, workers: int, seed: int, epoch: int) 
 
 
 def _extend(rounds: list[Round], visits: list[Visit], workers: int) -> None:
-    """Add rounds until `visits` are done. Each worker takes the earliest that lets it keep a group, else the earliest."""
+    """Add rounds until `visits` are done. A worker takes the earliest, preferring one that lets it keep a group."""
     pending = dict.fromkeys(visits)
     of_group: dict[Group, list[Visit]] = {}
     for visit in visits:
@@ -101,8 +101,8 @@ def _extend(rounds: list[Round], visits: list[Visit], workers: int) -> None:
                     continue
                 queues = [of_group.get(group, []) for group in last.groups] if keeping and last else [pending]
                 free = (next((v for v in queue if busy.isdisjoint(v.groups)), None) for queue in queues)
-                if visit := min(filter(None, free), key=lambda v: place[v.number], default=None):
-                    chosen[worker] = visit
+                if options := [visit for visit in free if visit]:
+                    chosen[worker] = visit = min(options, key=lambda option: place[option.number])
                     busy.update(visit.groups)
                     del pending[visit]
                     for group in visit.groups:

@@ -1,0 +1,1 @@
+"""Everything that uses Ray: workers, the ParamE pool and sweeps."""

@@ -1,0 +1,112 @@
+"""Joins the running Ray cluster, or starts a private one that contacts nothing outside this machine."""
+
+import logging
+import os
+import signal
+import site
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+from bigkge.crews import cluster_address
+from bigkge.errors import BigKGEError
+
+OBJECT_STORE_BYTES = 200 << 20  # only activations and queries travel through it
+REAL_HOME = "BIGKGE_HOME"
+
+
+@dataclass(frozen=True)
+class Survey:
+    cores: list[int]  # of each node that has any
+    gpus: int
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for key in values:
+            del os.environ[key]
+        os.environ.update({key: before[key] for key in values if key in before})
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Ray processes that are started in this block stay on loopback, and report nothing.
+
+    Even with usage reports off, Ray asks cloud metadata addresses where it is, unless its HOME holds a launcher's file.
+    So it gets a HOME of its own, and actors go back to the real one.
+    """
+    ensure_token_if_auth_enabled()
+    with TemporaryDirectory(prefix="bigkge-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        values = {
+            "HOME": home,
+            REAL_HOME: str(Path.home()),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        if (token := Path.home() / ".ray" / "auth_token").exists():
+            values["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
+        reaches_out, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        try:
+            with _environment(values):
+                yield
+        finally:
+            ray_constants.ENABLE_RAY_CLUSTER = reaches_out
+
+
+def return_home() -> None:
+    """Call in an actor, before it looks for credentials or caches."""
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[REAL_HOME]
+
+
+def _init(**options: Any) -> None:
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    except ConnectionError as error:
+        raise BigKGEError(f"can't join the Ray cluster at {options['address']}: {error}") from error
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray puts in its own, which exits without a word
+
+
+@contextmanager
+def connected(cpus: int) -> Iterator[bool]:
+    """Be in a cluster. Gives whether it is a private one, which then declares `cpus` whatever the machine has."""
+    if ray.is_initialized():
+        yield False
+        return
+    address = cluster_address()
+    with ExitStack() as stack:
+        if not address:
+            stack.enter_context(isolated())
+        stack.callback(ray.shutdown)
+        if address:
+            _init(address=address)
+        else:
+            _init(address="local", num_cpus=cpus, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES)
+            return_home()
+        yield not address
+
+
+def survey() -> Survey:
+    """What the cluster has, busy or not."""
+    with connected(cpus=1):
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+    return Survey(cores, int(sum(node.get("GPU", 0) for node in nodes)))

@@ -1,0 +1,160 @@
+"""A crew of Ray actors. It notices one that dies or hangs, and leaves the decision to the pipeline."""
+
+import logging
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from bigkge.cluster.connection import connected
+from bigkge.cluster.host import Host, unwrap
+from bigkge.cluster.placement import Seat, seats
+from bigkge.config import Config
+from bigkge.crews import has_networks
+from bigkge.errors import UserError
+from bigkge.models.registry import MODELS, model_class
+from bigkge.storage.manifest import MANIFEST
+from bigkge.training.crew import MemberLost, Role
+from bigkge.training.settings import Attempt, Job
+
+log = logging.getLogger("bigkge")
+T = TypeVar("T")
+
+PULSE_SECONDS = 1.0
+BUSY_SHARE = 0.15  # of a core. An actor that only answers the pulse uses far less.
+START_SECONDS = 120.0
+
+
+class RayCrew:
+    def __init__(self, config: Config, attempt: Attempt, places: Sequence[Seat]) -> None:
+        self._config, self._attempt = config, attempt
+        count = len(places) - (config.pool or 0)
+        storage = {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
+        actor: Any = ray.remote(max_restarts=0, max_task_retries=0)(Host)
+        self._actors = [
+            actor.options(**seat.options, max_concurrency=count + 4).remote(
+                attempt, "cuda" if "GPU" in seat.bundle else "cpu", seat.threads, storage
+            )
+            for seat in places
+        ]
+        self._names = [f"worker {n}" if n < count else f"pool actor {n - count}" for n in range(len(places))]
+        workers, self._pool = self._actors[:count], self._actors[count:]
+        with_networks = has_networks(config) and attempt.owns_run
+        self._roles: dict[Role, list[Any]] = {"workers": workers, "owners": (self._pool or workers) * with_networks}
+        self._status = 0, 0.0
+        self.places: list[dict[str, Any]] = []
+
+    def introduce(self) -> None:
+        """Wait for the actors, and have each prove that it sees the run's folder and the model."""
+        self.places = self._wait([(actor, actor.describe.remote()) for actor in self._actors], START_SECONDS)
+        for name, place in zip(self._names, self.places, strict=True):
+            gpus = "".join(f", GPU {gpu}" for gpu in place["gpus"])
+            log.info("%s: %s, pid %d, threads=%d%s", name, place["address"], place["pid"], place["threads"], gpus)
+        folder, owned = self._attempt.folder, self._attempt.owns_run
+        probe = folder / (f".{self._attempt.name}.partial.probe" if owned else MANIFEST)
+        try:
+            if owned:
+                probe.write_text("")
+            seen = self._wait([(actor, actor.can_read.remote(probe)) for actor in self._actors])
+        finally:
+            if owned:
+                probe.delete()
+        if not all(seen):
+            raise UserError(
+                f"{self._names[seen.index(False)]} on {self.places[seen.index(False)]['address']} can't see {folder}; "
+                "give an `out` that every node mounts at the same path, or an s3:// one that every node has access to"
+            )
+        if self._config.model.name not in MODELS:
+            module = sys.modules[model_class(self._config.model.name).__module__]
+            if module.__file__ and not module.__package__ and module.__name__ != "__main__":
+                source = Path(module.__file__).read_bytes()
+                self._wait([(actor, actor.add_module.remote(module.__name__, source)) for actor in self._actors])
+
+    def size(self, role: Role) -> int:
+        return len(self._roles[role])
+
+    def free_memory(self) -> int:
+        sharing = Counter(place["node"] for place in self.places)
+        pairs = zip(self._roles["workers"], self.places, strict=False)
+        return int(
+            min(self._wait([(actor, actor.free_memory.remote(sharing[place["node"]])) for actor, place in pairs]))
+        )
+
+    def start(self, job: Job) -> None:
+        workers, owners = self._roles["workers"], self._roles["owners"]
+        self._wait([(a, a.start_owner.remote(job, n, len(owners), len(workers))) for n, a in enumerate(owners)])
+        store = None
+        if len(workers) > 1 and not owners and self._attempt.owns_run:
+            (store,) = self._wait([(workers[0], workers[0].open_store.remote(len(workers)))])
+        self._wait([(a, a.start_worker.remote(job, n, workers, self._pool, store)) for n, a in enumerate(workers)])
+
+    def call(self, role: Role, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
+        pairs = zip(self._roles[role], arguments, strict=False)
+        return self._wait([(actor, actor.call.remote(role, method, own)) for actor, own in pairs])
+
+    def status(self) -> tuple[int, float]:
+        return self._status
+
+    def close(self) -> None:
+        with suppress(RayError):
+            ray.wait([actor.close.remote() for actor in self._actors], num_returns=len(self._actors), timeout=2)
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def _result(self, actor: Any, future: futures.Future[Any]) -> Any:
+        try:
+            return unwrap(future.result())
+        except RayTaskError:
+            raise
+        except RayError as error:
+            cause = str(error).strip().splitlines()[-1][:200]
+            raise MemberLost(f"{self._names[self._actors.index(actor)]} died ({cause})") from error
+
+    def _wait(self, calls: list[tuple[Any, Any]], at_least: float = 0.0) -> list[Any]:
+        """The results of calls to actors. The crew hangs if an actor stops answering, or if none of them works."""
+        timeout, now = max(self._config.worker_timeout, at_least), time.monotonic()
+        pending = {reference.future(): actor for actor, reference in calls}
+        pulses: dict[int, futures.Future[Any]] = {}
+        heard: list[tuple[Any, ...]] = [(now, 0, 0.0, 0.0)] * len(self._actors)  # when; triples, loss, processor time
+        last_work = now
+        try:
+            while True:
+                done, waiting = futures.wait(pending, PULSE_SECONDS, futures.FIRST_EXCEPTION)
+                results = [self._result(actor, future) for future, actor in pending.items() if future in done]
+                if not waiting:
+                    return results
+                now = time.monotonic()
+                for number, actor in enumerate(self._actors):
+                    if number in pulses and pulses[number].done():
+                        then, triples, _, used = heard[number]
+                        heard[number] = latest = (now, *self._result(actor, pulses.pop(number)))
+                        if latest[1] != triples or latest[3] - used > BUSY_SHARE * (now - then):
+                            last_work = now
+                    if number not in pulses:
+                        pulses[number] = actor.pulse.remote().future()
+                    if now - heard[number][0] > timeout:
+                        raise MemberLost(f"{self._names[number]} has not answered for {timeout:g} s")
+                if now - last_work > timeout:
+                    raise MemberLost(f"the workers have made no progress for {timeout:g} s")
+                self._status = sum(pulse[1] for pulse in heard), sum(pulse[2] for pulse in heard)
+        finally:
+            self._status = 0, 0.0
+
+
+@contextmanager
+def ray_crew(config: Config, attempt: Attempt, replacing: bool) -> Iterator[RayCrew]:
+    with connected((config.workers or 0) + (config.pool or 0)) as private, seats(config, private, replacing) as places:
+        crew = RayCrew(config, attempt, places)
+        try:
+            crew.introduce()
+            yield crew
+        finally:
+            crew.close()
