@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bigkge.models import kernels
 from bigkge.models.kernels import formulas
-from bigkge.training.adagrad import adagrad_step, gather_rows, plain_step
+from bigkge.training.adagrad import adagrad_step, plain_step
 from bigkge.training.losses import Loss
 
 Call = Callable[[], object]
@@ -106,13 +106,8 @@ def table_cases(rows: int) -> Iterator[Case]:
             used = torch.randint(len(table), gradients.shape[:2])  # new rows each time, so that none is in the cache
             function(table, state, list(zip(used, gradients, strict=True)), 0.1, None)
 
-        def gather(function: Callable[..., Tensor], table: Tensor, size: int) -> None:
-            function(table, torch.randint(len(table), (size,)))
-
         steps = [partial(step, function, table, state, gradients) for function in (adagrad_step, plain_step)]
         yield Case(f"adagrad {pieces * rows} of {count}×256", gradients.numel(), *steps)
-        gathers = [partial(gather, f, table, pieces * rows) for f in (gather_rows, lambda t, r: t.index_select(0, r))]
-        yield Case(f"gather {pieces * rows} of {count}×256", gradients.numel(), *gathers)
 
 
 def median_seconds(call: Call, budget: float) -> float:

@@ -26,9 +26,9 @@ def fused_step(table: Tensor, state: Tensor, pieces: Sequence[Piece], rate: floa
     sources = [(0 if rows is None else rows.data_ptr(), len(g), g.data_ptr(), 4 * g.stride(0)) for rows, g in held]
     total = sum(source[1] for source in sources)
     bits = 0 if len(held) == 1 and held[0][0] is None else (2 * total).bit_length()
-    chains = torch.empty((5, total), dtype=torch.int64)
-    slots, distinct = torch.empty(1 << bits, dtype=torch.int64), torch.empty(1, dtype=torch.int64)
-    _chain(1, 0, torch.tensor(sources), len(table), bits, slots, chains, distinct)
+    chains = table.new_empty((5, total), dtype=torch.int64)
+    slots, distinct = table.new_empty(1 << bits, dtype=torch.int64), table.new_empty(1, dtype=torch.int64)
+    _chain(1, 0, torch.tensor(sources, device="cpu"), len(table), bits, slots, chains, distinct)
     count = int(distinct)
     if count < 0:
         raise IndexError(f"a gradient names a row outside a table of {len(table)} rows")

@@ -5,10 +5,13 @@ import math
 from torch import Tensor
 
 from bigkge.models.kernels.launch import Array, Kernel, dense_rows, subroutine, task_rows
-from bigkge.models.kernels.tile_memory import load, load_mask, store
+from bigkge.models.kernels.tile_memory import load_mask, load_tile, store
 from bigkge.models.kernels.tiles import LANES, Tile, at_least, exponent_from, fma, max_of, sum_of, where, zeros
 
+VECTORS = 4  # worked on at once, since each step of a polynomial waits for the one before
+SPAN = VECTORS * LANES
 UNDERFLOW = -50.0  # exp is zero below this, which keeps slow denormal numbers out of the gradients' products
+NEGLIGIBLE = math.exp(UNDERFLOW)
 ROUNDER = 1.5 * 2**23 + 127  # adding this leaves a float's nearest integer, plus the exponent bias, in its low bits
 LOG2_E = math.log2(math.e)
 LN2_HIGH = 0.693359375  # short enough that its multiples are exact
@@ -65,18 +68,23 @@ def _sigmoid_and_softplus(x: Tile) -> tuple[Tile, Tile]:
 
 @subroutine
 def _largest_logit(negative: Array, masked: Array, i: int, temperature: float) -> float:
-    largest = zeros(1, 1) - math.inf
-    for j in range(0, negative.shape[1], LANES):
-        largest = at_least(where(load_mask(masked, (i, j)), -math.inf, temperature * load(negative, (i, j))), largest)
+    largest = zeros(1, VECTORS) - math.inf
+    for j in range(0, negative.shape[1], SPAN):
+        largest = at_least(
+            where(load_mask(masked, (i, j), VECTORS), -math.inf, temperature * load_tile(negative, (i, j), 1, VECTORS)),
+            largest,
+        )
     return max_of(largest)
 
 
 @subroutine
 def _write_exps(negative: Array, masked: Array, i: int, temperature: float, shift: float, exps: Array) -> float:
     """Write `exp(temperature · negative − shift)`, or zero where masked, and return the sum."""
-    total = zeros(1, 1)
-    for j in range(0, negative.shape[1], LANES):
-        e = where(load_mask(masked, (i, j)), 0.0, _exp(temperature * load(negative, (i, j)) - shift))
+    total = zeros(1, VECTORS)
+    for j in range(0, negative.shape[1], SPAN):
+        e = where(
+            load_mask(masked, (i, j), VECTORS), 0.0, _exp(temperature * load_tile(negative, (i, j), 1, VECTORS) - shift)
+        )
         store(exps, (i, j), e)
         total += e
     return sum_of(total)
@@ -84,9 +92,9 @@ def _write_exps(negative: Array, masked: Array, i: int, temperature: float, shif
 
 @subroutine
 def _share_of_unmasked(masked: Array, i: int) -> float:
-    count = zeros(1, 1)
-    for j in range(0, masked.shape[1], LANES):
-        count += where(load_mask(masked, (i, j)), 0.0, 1.0)
+    count = zeros(1, VECTORS)
+    for j in range(0, masked.shape[1], SPAN):
+        count += where(load_mask(masked, (i, j), VECTORS), 0.0, 1.0)
     return 1.0 / max(sum_of(count), 1.0)
 
 
@@ -112,8 +120,8 @@ def _softmax(
         losses[i] = math.log(total) + (shift - max_of(logit))
         factor = weight[i] * temperature / total
         positive_grad[i] = -factor * rivals
-        for j in range(0, negative.shape[1], LANES):
-            store(negative_grad, (i, j), factor * load(negative_grad, (i, j)))
+        for j in range(0, negative.shape[1], SPAN):
+            store(negative_grad, (i, j), factor * load_tile(negative_grad, (i, j), 1, VECTORS))
 
 
 @Kernel
@@ -143,14 +151,14 @@ def _cross_entropy(
             share = 1.0 / exps if exps != 0 else 0.0
         elif kind == LOGISTIC:
             share = _share_of_unmasked(masked, i)
-        total, factor = zeros(1, 1), share * weight[i]
-        for j in range(0, negative.shape[1], LANES):
-            x, skip = load(negative, (i, j)) + margin, load_mask(masked, (i, j))
+        total, factor = zeros(1, VECTORS), share * weight[i]
+        for j in range(0, negative.shape[1], SPAN):
+            x, skip = load_tile(negative, (i, j), 1, VECTORS) + margin, load_mask(masked, (i, j), VECTORS)
             sigmoid, softplus = _sigmoid_and_softplus(x)
             if kind == ADVERSARIAL:
-                e = load(negative_grad, (i, j))
+                e = load_tile(negative_grad, (i, j), 1, VECTORS)
                 slope, term = e * sigmoid, e * softplus
-                slope = where(slope < 1e-22, 0.0, slope)
+                slope = where(slope < NEGLIGIBLE, 0.0, slope)
             elif kind == BCE:
                 slope, term = sigmoid - target, fma(x, -target, softplus)
             else:
@@ -158,16 +166,16 @@ def _cross_entropy(
             total += where(skip, 0.0, term)
             store(negative_grad, (i, j), where(skip, 0.0, factor * slope))
         p = positive[i] + margin
-        sigmoid, softplus = _sigmoid_and_softplus(zeros(1, 1) - p)
-        losses[i] = max_of(softplus) + (smoothing * p if kind == BCE else 0.0) + share * sum_of(total)
-        positive_grad[i] = weight[i] * (smoothing - max_of(sigmoid))
+        p_sigmoid, p_softplus = _sigmoid_and_softplus(zeros(1, 1) - p)
+        losses[i] = max_of(p_softplus) + (smoothing * p if kind == BCE else 0.0) + share * sum_of(total)
+        positive_grad[i] = weight[i] * (smoothing - max_of(p_sigmoid))
 
 
 @subroutine
 def _squash(x: Tile, sigmoid: int) -> tuple[Tile, Tile]:
     """A score or its sigmoid, and the slope of that."""
     if not sigmoid:
-        return x, zeros(1, 1) + 1.0
+        return x, zeros(1, VECTORS) + 1.0
     small = _exp(-abs(x))
     inverse = 1.0 / (1.0 + small)
     return where(x < 0.0, small, 1.0) * inverse, small * inverse * inverse
@@ -190,11 +198,11 @@ def _margin(
 ) -> None:
     for i in task_rows(task, step, negative.shape[0]):
         share = _share_of_unmasked(masked, i)
-        p, p_slope = _squash(zeros(1, 1) + positive[i], sigmoid)
-        total, violations, factor = zeros(1, 1), zeros(1, 1), share * weight[i]
-        for j in range(0, negative.shape[1], LANES):
-            skip = load_mask(masked, (i, j))
-            n, slope = _squash(where(skip, 0.0, load(negative, (i, j))), sigmoid)
+        p, p_slope = _squash(zeros(1, VECTORS) + positive[i], sigmoid)
+        total, violations, factor = zeros(1, VECTORS), zeros(1, VECTORS), share * weight[i]
+        for j in range(0, negative.shape[1], SPAN):
+            skip = load_mask(masked, (i, j), VECTORS)
+            n, slope = _squash(where(skip, 0.0, load_tile(negative, (i, j), 1, VECTORS)), sigmoid)
             excess = where(skip, 0.0, at_least(margin - p + n, 0.0))
             violated = where(excess > 0.0, 1.0, excess)  # 1, 0 or NaN
             total += excess

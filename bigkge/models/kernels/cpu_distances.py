@@ -212,15 +212,15 @@ def _scaled_l1_backward(
                 s = load_tile(scale, (chunk, i, k), SCALED_ROWS, 1)  # zero in spare rows, which so add nothing
                 u, sign = _crossing(load_tile(query, (chunk, i, k), SCALED_ROWS, 1), s)
                 size = abs(s)
-                dq = ds = other_ds = zeros(SCALED_ROWS, 1)
+                dq = ds = zeros(SCALED_ROWS, 1)
                 for j in range(count):
                     c = load_packed(packed, (worker, 2 * j * LANES), 1)
                     pull = spread(grad, (chunk, i, first + j), SCALED_ROWS) * twice_sign(u - c)
                     dq += pull
-                    ds, other_ds = other_ds, fma(pull, c, ds)  # two sums take turns, to hide the latency of one
+                    ds = fma(pull, c, ds)
                     at = worker, (2 * j + 1) * LANES
                     store_packed(packed, at, add_products(load_packed(packed, at, 1), pull, size))
-                dq, ds = -0.5 * sign * dq, 0.5 * sign * (ds + other_ds)
+                dq, ds = -0.5 * sign * dq, 0.5 * sign * ds
                 if first:
                     dq += load_tile(query_grad, (chunk, i, k), SCALED_ROWS, 1)
                     ds += load_tile(scale_grad, (chunk, i, k), SCALED_ROWS, 1)

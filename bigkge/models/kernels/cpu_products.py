@@ -5,6 +5,7 @@ from torch import Tensor
 
 from bigkge.models.kernels.launch import Array, Kernel, scratch
 from bigkge.models.kernels.tile_memory import (
+    load,
     load_packed,
     load_tile,
     pack_transposed,
@@ -20,8 +21,7 @@ ROWS, VECTORS = 6, 2  # the tile of the result that stays in registers
 PANEL = VECTORS * LANES
 DEPTH = 256  # terms added in one pass over a tile
 COLUMNS = 256  # of the right matrix, packed at once to stay in the L2 cache
-BAND = 8 * ROWS  # rows of a transposed left matrix packed at once: whole tiles, and whole cache lines
-BAND_VECTORS = BAND // LANES
+STRIPS = 8  # of ROWS rows of a transposed left matrix, packed at once to use whole cache lines
 AHEAD = 8  # rows between the one being packed and the one being fetched
 
 
@@ -33,7 +33,8 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     left, left_turned = _dense_side(left)
     right, right_turned = _dense_side(right)
     height, width = _block_shape(chunks, rows, columns, torch.get_num_threads())
-    packed = scratch(1, DEPTH, BAND), scratch(COLUMNS // PANEL, DEPTH, PANEL)
+    # The spare rows keep the slots from starting in the same sets of the cache.
+    packed = scratch(STRIPS, DEPTH + 2, LANES), scratch(COLUMNS // PANEL, DEPTH + 1, PANEL)
     tasks = chunks * -(-rows // height) * -(-columns // width)
     _matmul(tasks, result.numel() * depth // 8, left, left_turned, right, right_turned, result, height, width, *packed)
     return result
@@ -68,7 +69,7 @@ def _matmul(
     result: Array,
     height: int,
     width: int,
-    band: Array,
+    strips: Array,
     packed: Array,
 ) -> None:
     rows, columns = result.shape[1], result.shape[2]
@@ -90,20 +91,25 @@ def _matmul(
                         row = load_tile(right, (chunk, start + k, first + p * PANEL), 1, VECTORS)
                         store_packed(packed, (slot + p, k, 0), row)
         for i in range(top, min(top + height, rows), ROWS):
-            offset = (i - top) % BAND
-            if left_turned and offset == 0:
+            strip = (i - top) // ROWS % STRIPS
+            if left_turned and strip == 0:
                 for k in range(depth):
-                    for line in range(0, BAND, 16):
+                    for line in range(0, STRIPS * ROWS, 16):
                         prefetch(left, (chunk, start + k + AHEAD, i + line))
-                    store_packed(band, (worker, k, 0), load_tile(left, (chunk, start + k, i), 1, BAND_VECTORS))
+                    for s in range(STRIPS):
+                        store_packed(strips, (worker * STRIPS + s, k, 0), load(left, (chunk, start + k, i + s * ROWS)))
             for p in range(panels):
                 j = first + p * PANEL
                 for r in range(ROWS):
                     prefetch(result, (chunk, i + r, j))
+                if not left_turned:  # each panel fetches a share of the next rows
+                    for r in range(ROWS):
+                        for k in range(16 * p, depth, 16 * panels):
+                            prefetch(left, (chunk, i + ROWS + r, start + k))
                 total = zeros(ROWS, VECTORS)
                 if left_turned:
                     for k in range(depth):
-                        column = spread_packed(band, (worker, k, offset), ROWS)
+                        column = spread_packed(strips, (worker * STRIPS + strip, k, 0), ROWS)
                         total = fma(column, load_packed(packed, (slot + p, k, 0), VECTORS), total)
                 else:
                     for k in range(depth):

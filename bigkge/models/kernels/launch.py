@@ -23,9 +23,11 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from torch import Tensor
 
+from bigkge.models.kernels.tiles import FEATURES
+
 Array = Any  # a tensor, as a kernel sees it
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _ELEMENTS = {torch.float32: types.float32, torch.int64: types.int64, torch.bool: types.boolean}
 _PARALLEL_WORK = 1 << 15  # elements; below this, waking the other threads costs more than it saves
 _ROWS_WORK = 1 << 13  # elements in one task of a row-by-row kernel
@@ -33,7 +35,7 @@ _ROWS_WORK = 1 << 13  # elements in one task of a row-by-row kernel
 # What every thread runs: take a worker number, then take tasks until none is left. Tasks are dealt from one pile
 # a thread, in turn, because neighbouring tasks that run at once fight over cache lines.
 _WORKER = """
-%job = type <{{ i64, i64, i64, i64, i64, {fields} }}>
+%job = type {{ i64, i64, i64, i64, i64 }}  ; the next ticket, the next worker, tasks, piles, tasks in a pile
 
 define void @work(ptr %job) {{
 start:
@@ -80,30 +82,29 @@ def fusable(*tensors: Tensor | None) -> bool:
 
 def dense_rows(tensor: Tensor) -> Tensor:
     """The tensor, copied only if its last axis is not dense, which vector loads need."""
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor.stride(-1) == 1 and not tensor.is_neg() else tensor.resolve_neg().contiguous()
 
 
 def scratch(slots: int, *shape: int) -> Tensor:
-    """Uninitialised floats `(workers × slots, *shape)`. A thread that asks for the same shape gets the same memory."""
+    """Working floats `(workers × slots, *shape)`. A thread that asks for the same shape gets the same memory."""
     return _scratch(threading.get_ident(), (torch.get_num_threads() * slots, *shape))
 
 
 @functools.lru_cache(maxsize=64)
 def _scratch(thread: int, shape: tuple[int, ...]) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.zeros(shape, dtype=torch.float32, device="cpu")
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function for kernels to call. It is inlined, and cached as part of them."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return numba.njit(**options, **_OPTIONS)(function)
 
 
 class Kernel:
     """Decorates a kernel, which is compiled on first use for each mix of tensors, numbers and None that it is given."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        # numba's cache watches only the kernel's own file, and would miss a change to the code that it inlines.
-        function.__qualname__ += f"_{_inlined_code_digest()}"
         self._function = function
         self._compiled: dict[tuple[Any, ...], _Compiled] = {}
 
@@ -114,10 +115,9 @@ class Kernel:
         words: list[float] = [0, 0, tasks, threads, -(-tasks // threads)]
         for argument in arguments:
             if isinstance(argument, Tensor):
-                size = argument.element_size()
-                kinds.append((argument.dtype, argument.ndim))
-                words += (0, 0, argument.numel(), size, argument.data_ptr(), *argument.shape)  # numba's array struct
-                words += [stride * size for stride in argument.stride()]
+                strides = argument.stride()
+                kinds.append((argument.dtype, len(strides)))
+                words += (argument.data_ptr(), *argument.shape, *strides)
             else:
                 kinds.append(None if argument is None else float if isinstance(argument, float) else int)
                 words.append(0 if argument is None else argument)
@@ -146,24 +146,18 @@ class _Compiled:
         scalars = {None: types.none, int: types.int64, float: types.float64}
         arguments = [scalars.get(kind) or types.Array(_ELEMENTS[kind[0]], kind[1], "A") for kind in kinds]
         signature = types.void(types.int64, types.int64, *arguments)
+        function.__qualname__ = _cache_name(function.__name__, signature)
         try:
             self._kernel = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
         except (RuntimeError, OSError):  # nowhere to write the cache
             self._kernel = numba.cfunc(signature, **_OPTIONS)(function)
 
-        fields = [str(cpu_target.target_context.get_value_type(argument)) for argument in arguments]
-        source = _WORKER.format(
-            fields=", ".join(fields),
-            unpack="\n".join(f"%a{i} = extractvalue %job %fields, {i + 5}" for i in range(len(fields))),
-            arguments=", ".join(f"{field} %a{i}" for i, field in enumerate(fields)),
-            address=self._kernel.address,
-        )
+        source, layout = _worker_source(self._kernel.address, arguments)
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=0, jit=True)
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
         self._engine.finalize_object()
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.get_function_address("work"))
-        layout = [f"{5 + 2 * kind[1]}q" if isinstance(kind, tuple) else "d" if kind is float else "q" for kind in kinds]
-        self._layout = struct.Struct("5q" + "".join(layout))
+        self._layout = struct.Struct(layout)
         self._job = ctypes.c_int64 * (self._layout.size // 8)
 
     def run(self, words: list[float], threads: int) -> None:
@@ -180,6 +174,38 @@ class _Compiled:
             finally:
                 for other in others:
                     other.result()
+
+
+def _worker_source(address: int, arguments: list[Any]) -> tuple[str, str]:
+    """The worker loop for a kernel with these argument types, and the `struct` layout of the job that it reads."""
+    layout, lines, values = "qqqqq", [], []
+
+    def read(kind: str) -> str:
+        nonlocal layout
+        word = f"%word{len(layout)}"
+        lines.extend(
+            [f"{word}.at = getelementptr i64, ptr %job, i64 {len(layout)}", f"{word} = load {kind}, ptr {word}.at"]
+        )
+        layout += "d" if kind == "double" else "q"
+        return word
+
+    for argument in arguments:
+        kind = str(cpu_target.target_context.get_value_type(argument))
+        if not isinstance(argument, types.Array):
+            values.append(f"{kind} {read(kind)}")
+            continue
+        # numba's array is (owner, parent, size, item size, data, shape, strides in bytes); kernels need the last three.
+        fields = {"4": f"ptr {read('ptr')}"} | {f"5, {axis}": f"i64 {read('i64')}" for axis in range(argument.ndim)}
+        for axis in range(argument.ndim):
+            stride = read("i64")
+            lines.append(f"{stride}.bytes = mul i64 {stride}, {getattr(argument.dtype, 'bitwidth', 8) // 8}")
+            fields[f"6, {axis}"] = f"i64 {stride}.bytes"
+        array = "zeroinitializer"
+        for place, field in fields.items():
+            before, array = array, f"%array{len(lines)}"
+            lines.append(f"{array} = insertvalue {kind} {before}, {field}, {place}")
+        values.append(f"{kind} {array}")
+    return _WORKER.format(unpack="\n".join(lines), arguments=", ".join(values), address=address), layout
 
 
 @functools.cache
@@ -199,7 +225,11 @@ def _spare_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="bigkge-kernel")
 
 
-@functools.cache
-def _inlined_code_digest() -> str:
-    sources = [Path(__file__).with_name(f"{name}.py") for name in ("launch", "tiles", "tile_memory")]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:8]
+def _cache_name(name: str, signature: Any) -> str:
+    """A name for numba's cache files that differs whenever the machine code would.
+
+    numba watches only a kernel's own file, not the code that it inlines, and processes that compile two versions of
+    one name at the same time can overwrite each other's.
+    """
+    sources = [Path(__file__).with_name(f"{module}.py").read_bytes() for module in ("launch", "tiles", "tile_memory")]
+    return f"{name}_{hashlib.sha256(repr((sources, str(signature), FEATURES)).encode()).hexdigest()[:12]}"

@@ -34,6 +34,8 @@ class Rowwise:
 def _as_rows(tensor: Tensor | None, rows: int, planes: int) -> Tensor | None:
     if tensor is None:
         return None
+    if planes == 1 and tensor.ndim == 2:
+        return dense_rows(tensor)
     width = tensor.shape[-1]
     return dense_rows(tensor).reshape((rows, width) if planes == 1 else (rows, planes, width // planes))
 

@@ -9,10 +9,21 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from bigkge.models.kernels.launch import Array, subroutine
-from bigkge.models.kernels.tiles import FLOATS, INT, INTS, LANES, Builder, TileType, Value, call, splat, transpose
+from bigkge.models.kernels.tiles import (
+    FLOATS,
+    INT,
+    INTS,
+    LANES,
+    Builder,
+    TileType,
+    Value,
+    call,
+    intrinsic,
+    splat,
+    transpose,
+)
 
 _LONG = ir.IntType(64)
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
@@ -90,20 +101,21 @@ def load_tile(typing: Any, array: Any, index: Any, rows: Any, vectors: Any) -> A
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """One vector, with zeros past the end of the row."""
+    """One vector, with zeros for whatever lies past the end of the row."""
     return TileType(1, 1)(array, index), _loader(TileType(1, 1))
 
 
-@intrinsic
-def load_mask(typing: Any, array: Any, index: Any) -> Any:
-    """One vector of booleans, true past the end of the row."""
+@intrinsic(prefer_literal=True)
+def load_mask(typing: Any, array: Any, index: Any, vectors: Any) -> Any:
+    """One row of booleans, true past the end of the array's row."""
+    tile = TileType(1, vectors.literal_value)
 
     def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
-        (flags,) = _Corner(context, builder, signature, values).load(TileType(1, 1), _BYTES, "i8", _BYTES([1] * LANES))
-        mask = builder.icmp_signed("!=", builder.zext(flags, INTS), INTS(None))
-        return cgutils.pack_array(builder, [builder.bitcast(builder.sext(mask, INTS), FLOATS)])
+        flags = _Corner(context, builder, signature, values).load(tile, _BYTES, "i8", _BYTES([1] * LANES))
+        masks = [builder.icmp_signed("!=", builder.zext(vector, INTS), INTS(None)) for vector in flags]
+        return cgutils.pack_array(builder, [builder.bitcast(builder.sext(mask, INTS), FLOATS) for mask in masks])
 
-    return TileType(1, 1)(array, index), lower
+    return tile(array, index, vectors), lower
 
 
 @intrinsic(prefer_literal=True)
@@ -125,7 +137,7 @@ def spread(typing: Any, array: Any, index: Any, rows: Any) -> Any:
     def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
         corner = _Corner(context, builder, signature, values)
         last = builder.sub(corner.rows_left, _LONG(1))
-        column = []
+        column: list[Value] = []
         for row in map(_LONG, range(rows.literal_value)):
             clamped = builder.select(builder.icmp_signed("<", row, last), row, last) if column else row
             column.append(splat(builder, builder.load(corner.address(clamped, 0, ir.FloatType()))))

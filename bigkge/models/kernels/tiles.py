@@ -7,22 +7,24 @@ does not depend on its place in a tile. A comparison gives a tile of masks, for 
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 _CONFIG: Any = numba.config
 FEATURES = (get_host_cpu_features() if _CONFIG.CPU_FEATURES is None else _CONFIG.CPU_FEATURES).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8  # on Arm, LLVM makes each vector of two of its 32 registers
 
+intrinsic: Any = extending.intrinsic  # its own annotation mistakes the typing context for an argument of each call
+
 Tile = Any  # a tile, as a kernel sees it
-Builder = ir.IRBuilder
-Value = ir.Value
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 Emitter = Callable[..., Value]
 
 INT = ir.IntType(32)
@@ -77,10 +79,10 @@ def _lanewise(emit: Emitter, *names: Any) -> Any:
         return cgutils.pack_array(builder, [emit(builder, *[pick(*o, *cell) for o in operands]) for cell in cells])
 
     arity = emit.__code__.co_argcount - 1
-    typer = [lambda a: result_type(a), lambda a, b: result_type(a, b), lambda a, b, c: result_type(a, b, c)][arity - 1]
+    typers: list[Any] = [lambda a: result_type(a), lambda a, b: result_type(a, b), lambda a, b, c: result_type(a, b, c)]
     lower_builtin(function, *[types.Any] * arity)(lower)
     for name in (function, *names):
-        type_callable(name)(lambda context: typer)
+        type_callable(name)(lambda context: typers[arity - 1])
     for name in names:
         mixes = [(TileType, TileType), (TileType, types.Number), (types.Number, TileType)]
         for mix in mixes if arity == 2 else [(TileType,)]:
@@ -171,7 +173,7 @@ def add_products(typing: Any, total: Any, x: Any, y: Any) -> Any:
     def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
         vector = builder.extract_value(values[0], 0)
         for row in range(x.rows):
-            vector = _fma(builder, *[builder.extract_value(value, row) for value in values[1:]], vector)
+            vector = _fma(builder, builder.extract_value(values[1], row), builder.extract_value(values[2], row), vector)
         return cgutils.pack_array(builder, [vector])
 
     return total(total, x, y), lower
