@@ -176,7 +176,7 @@ class _Compiled:
                     other.result()
 
 
-def _worker_source(address: int, arguments: list[Any]) -> tuple[str, str]:
+def _worker_source(address: int | None, arguments: list[Any]) -> tuple[str, str]:
     """The worker loop for a kernel with these argument types, and the `struct` layout of the job that it reads."""
     layout, lines, values = "qqqqq", [], []
 
