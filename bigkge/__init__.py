@@ -8,8 +8,10 @@ from typing import Any
 
 _HOMES = {
     "bigkge.api": ("prepare", "generate", "train", "plan", "load"),
+    "bigkge.cluster.sweep": ("tune",),
     "bigkge.errors": ("BigKGEError", "UserError"),
     "bigkge.models.base": ("Model", "ModelSettings", "Query"),
+    "bigkge.reporting": ("report",),
     "bigkge.run": ("Run",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]

@@ -17,6 +17,7 @@ import torch
 from bigkge.config import Config
 from bigkge.errors import UserError
 from bigkge.inference.scorer import Team
+from bigkge.location import Location
 from bigkge.models.kernels import use_threads
 from bigkge.models.parame import ParamE
 from bigkge.models.registry import model_class
@@ -59,6 +60,12 @@ def has_networks(config: Config) -> bool:
     return issubclass(model_class(config.model.name), ParamE)
 
 
+def pool_size(config: Config, workers: int) -> int | None:
+    if not has_networks(config):
+        return config.pool
+    return (1 if config.pool is None else max(config.pool, int(workers > 1))) if workers else 0
+
+
 def place(config: Config) -> Config:
     """Fill in `workers`, `pool` and `device`."""
     device: str | None = config.device
@@ -74,12 +81,25 @@ def place(config: Config) -> Config:
         device, gpus = local_device(device), torch.cuda.device_count()
         if workers is None:
             workers = gpus if device == "cuda" and gpus > 1 else int(bool(config.pool))
-    pool = config.pool
-    if has_networks(config):
-        if pool and not workers:
-            log.warning("with workers=0 the networks stay in this process, so pool=%d is not used", pool)
-        pool = (max(pool, int(workers > 1)) if pool is not None else 1) if workers else 0
-    return config.replace({"workers": workers, "device": device, "pool": pool})
+    if config.pool and not workers:
+        log.warning("with workers=0 the networks stay in this process, so pool=%d is not used", config.pool)
+    return config.replace({"workers": workers, "device": device, "pool": pool_size(config, workers)})
+
+
+def stay_here_if_unshared(config: Config, folder: Location) -> Config:
+    """For a run that was given no `out`: unless it asks for workers, don't fail for want of a shared folder."""
+    if config.workers is not None or folder.remote or not in_cluster():
+        return config
+    from bigkge.cluster.connection import blind_nodes
+
+    if not (blind := blind_nodes(folder)):
+        return config
+    log.warning(
+        "the node %s can't see %s, so only this node trains; to use them all, "
+        "give an `out` that every node mounts at the same path, or an s3:// one",
+        *(blind[0], folder),
+    )
+    return config.replace({"workers": 0})
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 
 from bigkge.beginning import begin, check_unchanged, workload_of
 from bigkge.config import Config, Given, parse, resumed, with_paths
-from bigkge.crews import open_crew, place, team_of
+from bigkge.crews import open_crew, place, stay_here_if_unshared, team_of
 from bigkge.errors import BigKGEError
 from bigkge.inference.evaluation import Selection, evaluate, split_batches
 from bigkge.location import Location
@@ -37,26 +37,31 @@ from bigkge.training.settings import Attempt, Job
 log = logging.getLogger("bigkge")
 
 
-def run_folder(given: Given) -> Location:
-    """`out`, or a folder named after the model and the data, under `runs` or $BIGKGE_RUNS."""
+def absolute(given: Given) -> Given:
+    return with_paths(given, lambda path: str(Location.of(path)) if path else path)
+
+
+def run_folder(given: Given, kind: str | None = None) -> Location:
+    """`out`, or a folder named after the model (or `kind`) and the data, under `runs` or $BIGKGE_RUNS."""
     if given.get("out") is not None:
         return Location.of(str(given["out"]))
     data = Location.of(str(given["data"])).name.split(".")[0] if given.get("data") else "demo"
-    return Location.of(os.environ.get("BIGKGE_RUNS") or "runs") / f"{parse(given).model.name.replace(':', '.')}-{data}"
+    kind = kind or parse(given).model.name.replace(":", ".")
+    return Location.of(os.environ.get("BIGKGE_RUNS") or "runs") / f"{kind}-{data}"
 
 
 def train(given: Given, observer: Observer | None = None) -> dict[str, Any]:
     """Train, or go on training, then evaluate. Gives the content of `metrics.json`."""
-    given = with_paths(given, lambda path: str(Location.of(path)) if path else path)
+    given = absolute(given)
     folder = run_folder(given)
     if not (folder / MANIFEST).exists():
-        given = _inherited(given) | given
+        given = inherited(given) | given
         parse(given)
     require_usable(folder)
     is_new = not folder.exists()
     with owning(folder) as confirm:
         try:
-            return _train_owned(given | {"out": str(folder)}, folder, confirm, observer or Observer())
+            return _train_owned(given, folder, confirm, observer or Observer())
         except BaseException:
             with suppress(OSError, BigKGEError):
                 confirm()
@@ -68,7 +73,7 @@ def train(given: Given, observer: Observer | None = None) -> dict[str, Any]:
             raise
 
 
-def _inherited(given: Given) -> Given:
+def inherited(given: Given) -> Given:
     """A run that starts from another has that one's model, unless it names its own."""
     if not given.get("init"):
         return {}
@@ -81,6 +86,7 @@ def _inherited(given: Given) -> Given:
 
 
 def _train_owned(given: Given, folder: Location, confirm: Callable[[], None], observer: Observer) -> dict[str, Any]:
+    chose_folder, given = given.get("out") is not None, given | {"out": str(folder)}
     if (folder / MANIFEST).exists():
         manifest = read_manifest(folder)
         stored = stored_config(manifest, folder)
@@ -96,20 +102,26 @@ def _train_owned(given: Given, folder: Location, confirm: Callable[[], None], ob
         log.info("Resuming %s after epoch %d.", folder, manifest.latest.epoch)
     else:
         config, manifest = parse(given), None
-    config = place(config)
-    for failures in range(config.retries + 1):
+    config = place(config if chose_folder else stay_here_if_unshared(config, folder))
+    failures = 0  # in a row, with nothing committed between them
+    while True:
         attempt = Attempt(folder, config.scratch, uuid.uuid4().hex[:12])
         try:
             with open_crew(config, attempt, replacing=failures > 0) as crew:
                 return Session.open(crew, attempt, config, given, manifest, confirm).run(observer)
         except MemberLost as error:
-            if failures == config.retries:
-                raise BigKGEError(f"gave up after {failures + 1} tries: {error}. The last commit is whole") from error
-            log.warning("%s; going on from the last commit (retry %d of %d)", error, failures + 1, config.retries)
-            if (folder / MANIFEST).exists():
-                manifest = read_manifest(folder)
-                config = stored_config(manifest, folder).replace({"scratch": config.scratch})
-    raise AssertionError("unreachable")
+            committed = read_manifest(folder) if (folder / MANIFEST).exists() else None
+            # A crew that was lost before it had committed must not bring back the settings of an earlier call.
+            advanced = committed is not None and (manifest is None or committed.latest != manifest.latest)
+            failures = 1 if advanced else failures + 1
+            if failures > config.retries:
+                tries = f"{failures} tries" if failures > 1 else "one try"
+                raise BigKGEError(f"gave up after {tries}: {error}. The last commit is whole") from error
+            log.warning("%s; going on from the last commit (retry %d of %d)", error, failures, config.retries)
+            if committed and advanced:
+                manifest, config = committed, stored_config(committed, folder).replace({"scratch": config.scratch})
+            elif committed and manifest:
+                manifest = committed.replace(dataset=manifest.dataset, source=manifest.source)
 
 
 @dataclass
@@ -146,6 +158,9 @@ class Session:
         session.commit(manifest.replace(config=storable(config, folder)))
         write_config(session.manifest, folder)
         (folder / METRICS).delete()
+        for child in folder.children():
+            if child.name.startswith(".") and ".partial." in child.name:  # left by a trainer that was killed
+                child.delete()
         return session
 
     def commit(self, manifest: Manifest) -> None:

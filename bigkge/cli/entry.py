@@ -5,11 +5,12 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import typer
 
-from bigkge.cli import asking, making
+from bigkge.cli import asking, making, sharing, tuning
 from bigkge.cli.display import plain
 from bigkge.errors import BigKGEError, UserError
 
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (*making.COMMANDS, *asking.COMMANDS):
+for command in (*making.COMMANDS, tuning.tune, *asking.COMMANDS, *sharing.COMMANDS):
     app.command()(command)
 
 
@@ -78,6 +79,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def train_script() -> None:
-    """`python train.py …` is `bigkge train …`, and `python train.py tune …` is `bigkge tune …`."""
-    arguments = sys.argv[1:]
-    main(arguments if arguments[:1] == ["tune"] else ["train", *arguments])
+    """`python train.py …` is `bigkge train …`; after the word `tune`, or with a `tune` section, it is a sweep."""
+    command, arguments = "train", sys.argv[1:]
+    if arguments[:1] == ["tune"]:
+        command, arguments = "tune", arguments[1:]
+    with suppress(BigKGEError, OSError):  # the command meets the same mistake, and reports it
+        if tuning.asks_for_sweep(arguments):
+            command = "tune"
+    main([command, *arguments])

@@ -5,6 +5,7 @@ import os
 import signal
 import site
 import threading
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from bigkge.crews import cluster_address
 from bigkge.errors import BigKGEError
+from bigkge.location import Location
 
 OBJECT_STORE_BYTES = 200 << 20  # only activations and queries travel through it
 REAL_HOME = "BIGKGE_HOME"
@@ -30,7 +33,7 @@ class Survey:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = dict(os.environ)
     os.environ.update(values)
     try:
@@ -63,7 +66,7 @@ def isolated() -> Iterator[None]:
             values["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
         reaches_out, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
-            with _environment(values):
+            with environment(values):
                 yield
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = reaches_out
@@ -104,9 +107,35 @@ def connected(cpus: int) -> Iterator[bool]:
         yield not address
 
 
-def survey() -> Survey:
-    """What the cluster has, busy or not."""
+def storage_environment() -> dict[str, str]:
+    """What an actor needs to reach the same S3 as this process."""
+    return {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
+
+
+def blind_nodes(folder: Location, *files: Location) -> list[str]:
+    """The addresses of the working nodes that don't see what is written to a local `folder`, or lack one of `files`."""
+    probe = folder / f".{uuid.uuid4().hex[:8]}.partial.probe"
+    paths = [place.path for place in (probe, *files) if not place.remote]
     with connected(cpus=1):
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        here = ray.get_runtime_context().get_node_id()
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        nodes = [node for node in nodes if node["NodeID"] != here]
+        if not (paths and nodes):
+            return []
+        look: Any = ray.remote(num_cpus=0)(lambda: all(map(os.path.exists, paths)))
+        probe.write_text("")
+        try:
+            places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes]
+            seen = ray.get([look.options(scheduling_strategy=place).remote() for place in places])
+        finally:
+            probe.delete()
+    return [node["NodeManagerAddress"] for node, sees in zip(nodes, seen, strict=True) if not sees]
+
+
+def survey(address: str | None = None) -> Survey:
+    """What the cluster has, or its node at `address`, busy or not."""
+    with connected(cpus=1):
+        alive = [node for node in ray.nodes() if node["Alive"]]
+    nodes = [node["Resources"] for node in alive if address in (None, node["NodeManagerAddress"])]
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     return Survey(cores, int(sum(node.get("GPU", 0) for node in nodes)))

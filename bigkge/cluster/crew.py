@@ -1,26 +1,23 @@
 """A crew of Ray actors. It notices one that dies or hangs, and leaves the decision to the pipeline."""
 
 import logging
-import os
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from bigkge.cluster.connection import connected
+from bigkge.cluster.connection import connected, storage_environment
 from bigkge.cluster.host import Host, unwrap
+from bigkge.cluster.own_models import Module
 from bigkge.cluster.placement import Seat, seats
 from bigkge.config import Config
 from bigkge.crews import has_networks
 from bigkge.errors import UserError
-from bigkge.models.registry import MODELS, model_class
 from bigkge.storage.manifest import MANIFEST
 from bigkge.training.crew import MemberLost, Role
 from bigkge.training.settings import Attempt, Job
@@ -37,7 +34,7 @@ class RayCrew:
     def __init__(self, config: Config, attempt: Attempt, places: Sequence[Seat]) -> None:
         self._config, self._attempt = config, attempt
         count = len(places) - (config.pool or 0)
-        storage = {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
+        storage = storage_environment()
         actor: Any = ray.remote(max_restarts=0, max_task_retries=0)(Host)
         self._actors = [
             actor.options(**seat.options, max_concurrency=count + 4).remote(
@@ -72,11 +69,8 @@ class RayCrew:
                 f"{self._names[seen.index(False)]} on {self.places[seen.index(False)]['address']} can't see {folder}; "
                 "give an `out` that every node mounts at the same path, or an s3:// one that every node has access to"
             )
-        if self._config.model.name not in MODELS:
-            module = sys.modules[model_class(self._config.model.name).__module__]
-            if module.__file__ and not module.__package__ and module.__name__ != "__main__":
-                source = Path(module.__file__).read_bytes()
-                self._wait([(actor, actor.add_module.remote(module.__name__, source)) for actor in self._actors])
+        if module := Module.of(self._config.model.name):
+            self._wait([(actor, actor.add_module.remote(module)) for actor in self._actors])
 
     def size(self, role: Role) -> int:
         return len(self._roles[role])

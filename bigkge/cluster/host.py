@@ -1,9 +1,7 @@
 """What runs inside each Ray actor: a shard worker or an owner of networks, and its links to the others."""
 
-import importlib.util
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,6 +18,7 @@ from ray.exceptions import RayError
 from torch import Tensor, distributed
 
 from bigkge.cluster.connection import return_home
+from bigkge.cluster.own_models import Module
 from bigkge.errors import BigKGEError
 from bigkge.location import Location
 from bigkge.models.kernels import use_threads
@@ -118,13 +116,8 @@ class Host:
         except OSError:
             return False
 
-    def add_module(self, name: str, source: bytes) -> None:
-        """Make a user's model importable on a node that doesn't have it."""
-        if importlib.util.find_spec(name) is None:
-            folder = self._attempt.open_working() / f"module-{os.getpid()}"
-            folder.mkdir()
-            Path(folder, f"{name}.py").write_bytes(source)
-            sys.path.append(str(folder))
+    def add_module(self, module: Module) -> None:
+        module.install(self._attempt.open_working())
 
     def open_store(self, workers: int) -> tuple[str, int]:
         """Where the workers will meet. It listens on the node's address alone."""
@@ -150,7 +143,7 @@ class Host:
             return bytes(_get(peers[holder].piece.remote(name, piece)))
 
         def start() -> None:
-            if store:
+            if store and not distributed.is_initialized():
                 self._meet(number, len(peers), store)
             sends: list[Any] = [partial(_send, owner) for owner in pool]
             if isinstance(own := self._members.get("owners"), NetworkOwner):

@@ -54,11 +54,11 @@ def seats(config: Config, private: bool, replacing: bool) -> Iterator[list[Seat]
         cores = [usable_cores()] if private else survey().cores or [1]
         threads = config.threads or max(1, min(cores) // -(-(count + pool) // len(cores)))
         needed = bundles(config, count, 1 if private else threads)
-        if replacing and count > 1 and _missing(needed, ray.cluster_resources()):
+        if replacing and count > 1 and missing(needed, ray.cluster_resources()):
             continue
         group = placement_group(needed, strategy="SPREAD")
         try:
-            if _missing(needed, ray.cluster_resources()) or not _wait_for(group):
+            if missing(needed, ray.cluster_resources()) or not _wait_for(group):
                 continue
             if count < workers:
                 log.warning("the cluster has room for only %d of the %d workers; going on with those", count, workers)
@@ -66,14 +66,14 @@ def seats(config: Config, private: bool, replacing: bool) -> Iterator[list[Seat]
             return
         finally:
             ray.util.remove_placement_group(group)
-    lack = _missing(needed, ray.available_resources()) or f"{threads} free CPUs on one node for each actor"
+    lack = missing(needed, ray.available_resources()) or f"{threads} free CPUs on one node for each actor"
     raise UserError(
         f"the Ray cluster has no room for workers={count}{f' and pool={pool}' * bool(pool)}: it lacks {lack}. "
         "Add nodes, end other jobs, or lower workers, pool or threads"
     )
 
 
-def _missing(needed: list[Bundle], offered: dict[str, float]) -> str:
+def missing(needed: list[Bundle], offered: dict[str, float]) -> str:
     totals = {kind: sum(bundle.get(kind, 0) for bundle in needed) for kind in ("CPU", "GPU")}
     return " and ".join(
         f"{total - offered.get(kind, 0):g} of the {total:g} {kind}s needed"

@@ -1,0 +1,71 @@
+"""Divides a cluster, or this machine, among the trials of a sweep that run at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ray
+import torch
+
+from bigkge.cluster.connection import Survey
+from bigkge.cluster.placement import Bundle, bundles, missing
+from bigkge.config import Config
+from bigkge.crews import local_device, pool_size, usable_cores
+from bigkge.errors import UserError
+
+USUAL_PARALLEL = 4  # more would leave Optuna too few results to learn from
+DRIVER: Bundle = {"memory": 1 << 20}  # a trial with workers only waits for them, but a bundle can't be empty
+
+
+def actors(config: Config) -> int:
+    workers = config.workers or 0
+    return max(1, workers + (pool_size(config, workers) or 0))
+
+
+@dataclass(frozen=True)
+class Allotment:
+    parallel: int
+    device: str
+    threads: int  # for each process of a trial, unless its config says
+    neighbours: int  # trials on a node
+    cpus: int  # what a private Ray must declare
+    node: str | None  # the address of the only node to use
+
+    @staticmethod
+    def of(configs: Sequence[Config], parallel: int | None, cluster: Survey | None, node: str | None) -> "Allotment":
+        """`configs` are the largest trials, and `cluster` is None where a private Ray will be started."""
+        if cluster is None:
+            device, cores, gpus = local_device(configs[0].device), [usable_cores()], torch.cuda.device_count()
+        else:
+            device, cores, gpus = configs[0].device or ("cuda" if cluster.gpus else "cpu"), cluster.cores, cluster.gpus
+        cores, size = cores or [1], max(map(actors, configs))
+        asked = max(config.threads or 0 for config in configs)
+        if parallel is None and device == "cuda":
+            parallel = max(1, gpus // max(config.workers or 1 for config in configs))
+        elif parallel is None:
+            parallel = max(1, min(sum(cores) // (size * (asked or 1)), max(USUAL_PARALLEL, len(cores) // size)))
+        threads = max(1, min(cores) // -(-parallel * size // len(cores)))
+        return Allotment(
+            parallel, device, threads, -(-parallel // len(cores)), parallel * size * (asked or threads), node
+        )
+
+    def fill(self, config: Config) -> Config:
+        pool = pool_size(config, config.workers or 0)
+        return config.replace(
+            {"device": config.device or self.device, "threads": config.threads or self.threads, "pool": pool}
+        )
+
+    def bundles(self, config: Config) -> list[Bundle]:
+        """The trial's own bundle, then its workers' and its pool's. `config` has been through `fill`."""
+        assert config.threads
+        needed = bundles(config, config.workers or 1, config.threads)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        lack = missing(needed, ray.cluster_resources())
+        if not lack and all(missing(needed[:1], node) for node in nodes):
+            lack = f"a node with {config.threads} CPUs{' and a GPU' * (config.device == 'cuda')}"
+        if lack:
+            raise UserError(
+                f"the Ray cluster has no room for a trial with workers={config.workers}: it lacks {lack}. "
+                "Add nodes, or lower workers, pool or threads"
+            )
+        here = {f"node:{self.node}": 0.001} if self.node else {}
+        return [bundle | here for bundle in [DRIVER] * bool(config.workers) + needed]
