@@ -118,7 +118,8 @@ def neighbours(
 
 def export(
     run: RunFolder,
-    out: Annotated[str, Option(metavar="FILE", help="A .parquet, .tsv, .csv or .npy file.")],
+    out: Annotated[str, Option(metavar="FILE", help="A .parquet, .tsv, .csv or .npy file; for pbg, a folder.")],
+    format: Annotated[Literal["pbg"] | None, Option(help="The whole run, in PyTorch-BigGraph's layout.")] = None,
     relations: Annotated[bool, Option("--relations", help="The relations' parameters, not the entities.")] = False,
     overwrite: Overwrite = False,
     data: Data = None,
@@ -128,9 +129,15 @@ def export(
 
     Example: bigkge export run --out embeddings.parquet
     """
-    _show_written(
-        api.load(run, data=data, device="cpu").export(out, relations=relations, overwrite=overwrite), out, json
-    )
+    if format and relations:
+        raise UserError("--format pbg writes both entities and relations; leave --relations out")
+    loaded = api.load(run, data=data, device="cpu")
+    if format:
+        from bigkge import pbg
+
+        _show_written(pbg.export(loaded, out, overwrite=overwrite), out, json)
+    else:
+        _show_written(loaded.export(out, relations=relations, overwrite=overwrite), out, json)
 
 
 COMMANDS = (evaluate, predict, score, neighbours, export)

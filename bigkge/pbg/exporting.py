@@ -1,0 +1,138 @@
+"""Writes a run in PyTorch-BigGraph's layout, a block at a time."""
+
+import json
+from collections.abc import Iterable
+from contextlib import ExitStack
+from itertools import product
+from pathlib import Path
+from pprint import pformat
+from textwrap import indent
+from typing import Any
+
+import h5py
+import numpy as np
+
+from bigkge.data.names import Names
+from bigkge.errors import UserError
+from bigkge.inference.export import entity_blocks
+from bigkge.inference.scorer import Scorer
+from bigkge.location import Location
+from bigkge.pbg.building import OPERATORS
+from bigkge.pbg.parameters import comparator_of, operator_of, state_of
+from bigkge.run import Place, Run
+from bigkge.storage.bucketing import HEAD
+from bigkge.storage.buckets import SPLITS
+
+# isort: split
+from torchbiggraph.checkpoint_manager import CheckpointManager
+from torchbiggraph.config import ConfigSchema
+
+PARTITION_BYTES = 4 << 30  # its tools hold a whole partition, and filter ranks only when there is just one
+CONTENTS = {"config.py", "checkpoint", "entities", "edges"}
+ENTITY = "all"
+
+
+def export(run: Run, out: Place, *, overwrite: bool = False) -> int:
+    """Write a folder with a config, a checkpoint, the names and the edges. Gives the number of entities."""
+    target, operator = Location.of(out), operator_of(run.config["model"]["name"])
+    held = {child.name for child in target.children()} if target.is_folder() else None
+    if target.exists() and held not in (set(), CONTENTS):
+        raise UserError(f"{target} exists, and is not just an earlier export; choose a new or empty folder")
+    if held and not overwrite:
+        raise UserError(f"{target} exists; choose another --out, or pass --overwrite to replace it")
+    scorer = Scorer(run._snapshot)  # on the CPU, wherever the run scores
+    partitions = -(-scorer.sharding.entities * scorer.model.dim * 4 // PARTITION_BYTES)
+    config = _config(scorer, operator, partitions)
+    with target.writing() as folder:
+        manager = CheckpointManager(str(folder / "checkpoint"))
+        _write_embeddings(scorer, manager.storage, partitions)
+        manager.write_model(state_of(scorer.model), None)
+        manager.write_config(ConfigSchema.from_dict(config))
+        manager.switch_to_new_version()
+        _write_names(run._entities, run._relations, folder / "entities", partitions)
+        for split in SPLITS:
+            _write_edges(scorer, split, folder / "edges" / split, partitions)
+        ours = operator in OPERATORS or config["comparator"] == "l1"
+        literal = indent(pformat(config, width=100, sort_dicts=False), " " * len("    return ")).lstrip()
+        (folder / "config.py").write_text(
+            '"""A BigKGE run, for PyTorch-BigGraph. Run its tools from this folder, where the paths start."""\n\n'
+            + "import bigkge.pbg  # registers the operator and the comparator\n\n" * ours
+            + f"\ndef get_torchbiggraph_config():\n    return {literal}\n"
+        )
+        target.delete()
+    return scorer.sharding.entities
+
+
+def _config(scorer: Scorer, operator: str, partitions: int) -> dict[str, Any]:
+    return {
+        "entity_path": "entities",
+        "edge_paths": ["edges/train"],
+        "checkpoint_path": "checkpoint",
+        "entities": {ENTITY: {"num_partitions": partitions}},
+        "relations": [{"name": "all_edges", "lhs": ENTITY, "rhs": ENTITY, "operator": operator, "all_negs": False}],
+        "dynamic_relations": True,
+        "dimension": scorer.model.dim,
+        "comparator": comparator_of(scorer.model),
+        "global_emb": False,
+        "max_norm": scorer.model.max_norm("entities"),
+        "loss_fn": "softmax",
+        "num_epochs": 1,  # the checkpoint counts as its first
+        "eval_fraction": 0,
+    }
+
+
+def _write_embeddings(scorer: Scorer, storage: Any, partitions: int) -> None:
+    """Entity `id` is row `id // partitions` of partition `id % partitions`."""
+    with ExitStack() as stack:
+        tables = []
+        for partition in range(partitions):
+            file = stack.enter_context(h5py.File(storage.get_entity_partition_file(1, ENTITY, partition), "w"))
+            file.attrs["format_version"] = 1
+            rows = len(range(partition, scorer.sharding.entities, partitions))
+            tables.append(file.create_dataset("embeddings", (rows, scorer.model.dim), np.float32))
+        first = 0
+        for block in entity_blocks(scorer):
+            for offset in range(min(partitions, len(block))):
+                (row, partition), part = divmod(first + offset, partitions), block[offset::partitions]
+                tables[partition][row : row + len(part)] = part
+            first += len(block)
+
+
+def _write_names(entities: Names, relations: Names, folder: Path, partitions: int) -> None:
+    folder.mkdir()
+    (folder / "dynamic_rel_count.txt").write_text(f"{len(relations)}\n")
+    _write_list(folder / "dynamic_rel_names.json", (batch["name"].to_pylist() for batch in relations.batches()))
+    for partition in range(partitions):
+        count = len(range(partition, len(entities), partitions))
+        (folder / f"entity_count_{ENTITY}_{partition}.txt").write_text(f"{count}\n")
+        parts = (b["name"].filter(b["id"].to_numpy() % partitions == partition).to_pylist() for b in entities.batches())
+        _write_list(folder / f"entity_names_{ENTITY}_{partition}.json", parts)
+
+
+def _write_list(path: Path, parts: Iterable[list[str]]) -> None:
+    with path.open("w") as file:
+        file.write("[")
+        for number, part in enumerate(filter(None, parts)):
+            file.write(", " * bool(number) + json.dumps(part)[1:-1])
+        file.write("]\n")
+
+
+def _write_edges(scorer: Scorer, split: str, folder: Path, partitions: int) -> None:
+    folder.mkdir(parents=True)
+    paths = [folder / f"edges_{lhs}_{rhs}.h5" for lhs, rhs in product(range(partitions), repeat=2)]
+    for path in paths:
+        with h5py.File(path, "w") as file:
+            file.attrs["format_version"] = 1
+            for column in ("lhs", "rel", "rhs"):
+                file.create_dataset(column, (0,), np.int64, maxshape=(None,), chunks=(1 << 13,))
+    for shard in scorer.shards:
+        for rows, relations, tails in scorer.buckets.touching(shard, HEAD, [split]):
+            heads = scorer.sharding.ids_at(shard, rows.astype(np.int64))
+            buckets = heads % partitions * partitions + tails % partitions
+            columns = {"lhs": heads // partitions, "rel": relations, "rhs": tails // partitions}
+            for bucket in np.unique(buckets):
+                here = np.flatnonzero(buckets == bucket)
+                with h5py.File(paths[bucket], "a") as file:
+                    for column, values in columns.items():
+                        file[column].resize((len(file[column]) + len(here),))
+                        file[column][-len(here) :] = values[here]
