@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from bigkge.inference.scan import Filter, Questions, scan
-from bigkge.inference.scorer import Scorer, vectors_of
+from bigkge.inference.scorer import Scorer, require_finite, vectors_of
 from bigkge.models.base import OTHER, Side
 
 
@@ -41,7 +41,8 @@ def _push(
             if score < heap[0] or (score == heap[0] and entity > held[0]):
                 continue
             place = 0
-            while (child := 2 * place + 1) < len(heap):
+            while 2 * place + 1 < len(heap):
+                child = 2 * place + 1
                 if child + 1 < len(heap) and (heap[child + 1], -held[child + 1]) < (heap[child], -held[child]):
                     child += 1
                 if (score, -entity) < (heap[child], -held[child]):
@@ -68,6 +69,7 @@ def nearest(scorer: Scorer, entity: int, top: int, candidates: np.ndarray | None
     for shard in scorer.shards:
         ids, vectors = scorer.sharding.ids(shard), torch.from_numpy(scorer.embedded(shard))
         similarity = torch.cat([functional.cosine_similarity(part, target) for part in vectors.split(1 << 13)])
+        require_finite(similarity)
         similarity[(ids == entity) | (False if candidates is None else ~np.isin(ids, candidates))] = -torch.inf
         best.offer(np.zeros(1, np.int64), ids, similarity[None])
     ids, similarities = best.ordered()
