@@ -4,10 +4,7 @@ Each measurement runs in a process of its own, on a TSV file of seeded triples i
 The importer is timed on the file's first rows, since its rate is too low to wait for the whole.
 """
 
-import argparse
-import json
 import multiprocessing
-import os
 import re
 import sys
 import time
@@ -17,7 +14,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +22,6 @@ import pyarrow.compute as pc
 from bigkge.data.output import write_tables
 from bigkge.location import Location
 
-FLOOR, GOAL = 30, 50
 RELATIONS = 200
 
 
@@ -92,37 +87,11 @@ def in_new_process(measure: Callable[..., dict], *arguments: object) -> dict:
         return pool.submit(measure, *arguments).result()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--triples", type=int, default=20_000_000, help="the full size; a tenth is timed too")
-    parser.add_argument("--entities", type=int, default=2_000_000, help="names to draw from at the full size")
-    parser.add_argument("--importer-triples", type=int, default=200_000, help="rows for PyTorch-BigGraph's importer")
-    parser.add_argument("--memory", type=float, default=2.0, help="the budget of prepare, in GB")
-    parser.add_argument("--scratch", type=Path, help="a folder for the files")
-    options = parser.parse_args()
-    memory = int(options.memory * 1e9)
-    with TemporaryDirectory(dir=options.scratch) as folder:
-        runs = {}
-        for size, divisor in (("tenth", 10), ("full", 1)):
-            source = Path(folder) / f"{size}.tsv"
-            write_triples(source, options.triples // divisor, options.entities // divisor)
-            runs[size] = in_new_process(time_prepare, source, memory)
-        importer = in_new_process(time_importer, source, options.importer_triples)
-    speedup = runs["full"]["triples_per_second"] / importer["triples_per_second"]
-    within_memory = runs["full"]["peak_bytes"] <= memory
-    result = {
-        "cores": len(os.sched_getaffinity(0)),
-        "prepare": runs["full"],
-        "prepare_tenth": runs["tenth"],
-        "importer": importer,
-        "speedup": round(speedup, 1),
-        "time_growth_at_ten_times": round(runs["full"]["seconds"] / runs["tenth"]["seconds"], 1),
-        "within_memory": within_memory,
-        "meets_floor": within_memory and speedup >= FLOOR,
-        "meets_goal": within_memory and speedup >= GOAL,
-    }
-    print(json.dumps(result, indent=2))
-
-
-if __name__ == "__main__":
-    main()
+def measure(folder: Path, triples: int = 20_000_000, entities: int = 2_000_000) -> tuple[dict, dict, dict]:
+    """`prepare` within 2 GB at the full size and at a tenth, and the importer on 200,000 rows."""
+    runs = []
+    for divisor in (1, 10):
+        source = folder / f"triples-{divisor}.tsv"
+        write_triples(source, triples // divisor, entities // divisor)
+        runs.append(in_new_process(time_prepare, source, 2 * 10**9))
+    return runs[0], runs[1], in_new_process(time_importer, folder / "triples-1.tsv", 200_000)

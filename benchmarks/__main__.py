@@ -1,0 +1,33 @@
+"""Runs benchmarks by name, or all of them. Prints a line of JSON a figure, and exits with 1 if a target is missed."""
+
+import argparse
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks import accuracy, scale, speed
+from benchmarks.harness import Bench
+
+BENCHMARKS = {function.__name__: function for module in (speed, scale, accuracy) for function in module.BENCHMARKS}
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:16}{function.__doc__}" for name, function in BENCHMARKS.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--data", type=Path, required=True, help="a folder with a folder of splits for each graph")
+    parser.add_argument("--scratch", type=Path, help="where to work; out_of_core needs 20 GB")
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys():
+        parser.error(f"no benchmark is called {unknown.pop()}")
+    with TemporaryDirectory(dir=options.scratch) as work:
+        bench = Bench(options.data.resolve(), Path(work))
+        for name in options.names or BENCHMARKS:
+            BENCHMARKS[name](bench)
+    for figure in bench.figures:
+        print(f"{'' if figure.holds else 'MISSED':7}{figure.value:12,.3f}  {figure.measure}", file=sys.stderr)
+    sys.exit(not all(figure.holds for figure in bench.figures))
+
+
+if __name__ == "__main__":
+    main()

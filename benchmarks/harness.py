@@ -1,0 +1,102 @@
+"""Runs the real commands in processes of their own, and keeps each figure beside its target."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import bigkge
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: Any  # what --json printed
+    seconds: float
+    peak: int  # the process's largest resident size, in bytes
+    actor_peaks: dict[str, int]  # the same for "worker 0", "pool actor 0" and so on
+    history: list[dict[str, Any]] = field(default_factory=list)
+    folder: Path = Path()
+
+    def rate(self, stage: str | None = None) -> float:
+        """Triples a second over whole epochs, with their I/O and commits, leaving out the first."""
+        epochs = [epoch for epoch in self.history if stage in (None, epoch["stage"])][1:]
+        return sum(epoch["triples"] for epoch in epochs) / sum(epoch["seconds"] for epoch in epochs)
+
+
+@dataclass(frozen=True)
+class Figure:
+    measure: str
+    value: float
+    floor: float | None = None
+    ceiling: float | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def holds(self) -> bool:
+        return (self.floor is None or self.value >= self.floor) and (self.ceiling is None or self.value <= self.ceiling)
+
+
+def _peak(pid: int) -> int:
+    with suppress(OSError, IndexError):
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+    return 0
+
+
+class Bench:
+    """`data` holds a folder of splits for each public graph. Everything is written under `work`."""
+
+    def __init__(self, data: Path, work: Path) -> None:
+        self.data, self.work = data, work
+        self.figures: list[Figure] = []
+        self._numbers = count()
+
+    def record(
+        self, measure: str, value: float, floor: float | None = None, ceiling: float | None = None, **details: Any
+    ) -> None:
+        figure = Figure(measure, value, floor, ceiling, details)
+        self.figures.append(figure)
+        print(json.dumps(asdict(figure) | {"holds": figure.holds}, default=str), flush=True)
+
+    def graph(self, name: str) -> Path:
+        if not (self.work / name).exists():
+            bigkge.prepare(self.data / name, self.work / name)
+        return self.work / name
+
+    def generated(self, **sizes: int) -> Path:
+        folder = self.work / "-".join(f"{key}{value}" for key, value in sizes.items())
+        if not folder.exists():
+            bigkge.generate(folder, **sizes)
+        return folder
+
+    def command(self, *arguments: Any) -> Finished:
+        out, log = self.work / "out.json", self.work / "log.txt"
+        started, peaks = time.perf_counter(), dict[int, int]()
+        with out.open("w") as stdout, log.open("w") as stderr:
+            line = [sys.executable, "-m", "bigkge.cli", *map(str, arguments), "--json"]
+            process = psutil.Popen(line, stdout=stdout, stderr=stderr)
+            while process.poll() is None:
+                actors = {int(pid): name for name, pid in re.findall(r"^(.+): \S+, pid (\d+)", log.read_text(), re.M)}
+                peaks |= {pid: max(_peak(pid), peaks.get(pid, 0)) for pid in (process.pid, *actors)}
+                time.sleep(0.1)
+        if process.returncode:
+            raise subprocess.SubprocessError(f"{' '.join(line[3:])} failed:\n{log.read_text()[-2000:]}")
+        by_actor = {name: peaks[pid] for pid, name in actors.items()}
+        return Finished(json.loads(out.read_text()), time.perf_counter() - started, peaks[process.pid], by_actor)
+
+    def train(self, data: Path, settings: str, keep: bool = False) -> Finished:
+        """`settings` is as on the command line."""
+        folder = self.work / f"run-{next(self._numbers)}"
+        done = self.command("train", f"data={data}", f"out={folder}", *settings.split())
+        history = [json.loads(line) for line in (folder / "history.jsonl").read_text().splitlines()]
+        if not keep:
+            shutil.rmtree(folder)
+        return Finished(done.result, done.seconds, done.peak, done.actor_peaks, history, folder)
