@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
+
+from bigkge.models.kernels.launch import Array, Kernel, subroutine, task_rows
 
 MAX_KEY = 2**63 - 1  # entities² × relations must stay within it
 
@@ -17,7 +18,6 @@ class KnownAnswers:
     keys: Tensor  # (triples,)
     starts: Tensor  # (entities + 1,) where each anchor's keys begin
     relations: int
-    places: np.ndarray  # (entities,) working space, all -1 between calls
 
     @staticmethod
     def of(
@@ -29,8 +29,7 @@ class KnownAnswers:
             keys *= factor
             keys += term
         keys.sort()
-        places = np.full(entities, -1, np.int32)
-        return KnownAnswers(torch.from_numpy(keys).to(device), torch.from_numpy(starts).to(device), relations, places)
+        return KnownAnswers(torch.from_numpy(keys).to(device), torch.from_numpy(starts).to(device), relations)
 
     @property
     def entities(self) -> int:
@@ -40,10 +39,13 @@ class KnownAnswers:
         """Which of a chunk's distinct negatives (chunks, negatives) complete a training triple, for each triple."""
         if self.keys.device.type != "cpu":
             return self.search(anchors, relation, negatives)
-        masked = np.zeros((*anchors.shape, negatives.shape[1]), bool)
-        arrays = (tensor.contiguous().numpy() for tensor in (self.keys, self.starts, anchors, relation, negatives))
-        _mark(masked, self.places, self.relations, *arrays)
-        return torch.from_numpy(masked)
+        (chunks, triples), count = anchors.shape, negatives.shape[1]
+        masked = torch.zeros((chunks, triples, count), dtype=torch.bool)
+        tables = torch.empty((torch.get_num_threads(), 8 << count.bit_length()), dtype=torch.long)
+        step = max(64, count // 2)  # enough rows to repay filling a table
+        arrays = self.keys, self.starts, anchors, relation, negatives, tables, masked
+        _mark(chunks * -(-triples // step), masked.numel(), step, self.relations, *arrays)
+        return masked
 
     def search(self, anchors: Tensor, relation: Tensor, negatives: Tensor) -> Tensor:
         """The same as `mask`, by a search for every cell, which suits a GPU."""
@@ -61,41 +63,55 @@ class KnownAnswers:
         return keys % self.entities, keys // self.entities % self.relations, slots < degree
 
 
-@numba.njit(cache=True, nogil=True)
-def _first_at_least(keys: np.ndarray, key: int, low: int, high: int) -> int:
+@subroutine
+def _first_at_least(keys: Array, key: int, low: int, high: int) -> int:
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if keys[middle] < key else (low, middle)
     return low
 
 
-@numba.njit(cache=True, nogil=True)
+@subroutine
+def _slot(tables: Array, worker: int, negatives: Array, chunk: int, entity: int) -> int:
+    """Where an entity's place among the negatives is in an open hash table, or the empty slot where it would go."""
+    last = tables.shape[1] - 1
+    slot = (entity * 0x9E3779B1 >> 12) & last
+    while tables[worker, slot] >= 0 and negatives[chunk, tables[worker, slot]] != entity:
+        slot = (slot + 1) & last
+    return slot
+
+
+@Kernel
 def _mark(
-    masked: np.ndarray,
-    places: np.ndarray,
+    task: int,
+    worker: int,
+    step: int,
     relations: int,
-    keys: np.ndarray,
-    starts: np.ndarray,
-    anchors: np.ndarray,
-    relation: np.ndarray,
-    negatives: np.ndarray,
+    keys: Array,
+    starts: Array,
+    anchors: Array,
+    relation: Array,
+    negatives: Array,
+    tables: Array,
+    masked: Array,
 ) -> None:
-    entities, count = len(places), negatives.shape[1]
-    for chunk in range(len(anchors)):
-        for place in range(count):
-            places[negatives[chunk, place]] = place
-        for row in range(anchors.shape[1]):
-            anchor, cells = anchors[chunk, row], masked[chunk, row]
-            base = (anchor * relations + relation[chunk, row]) * entities
-            low = _first_at_least(keys, base, starts[anchor], starts[anchor + 1])
-            high = _first_at_least(keys, base + entities, low, starts[anchor + 1])
-            if high - low <= 32 * count:
-                for key in keys[low:high]:
-                    if places[key - base] >= 0:
-                        cells[places[key - base]] = True
-            else:  # a hub: look the negatives up among its answers instead
-                for place in range(count):
-                    key = base + negatives[chunk, place]
-                    cells[place] = keys[_first_at_least(keys, key, low, high - 1)] == key
-        for place in range(count):
-            places[negatives[chunk, place]] = -1
+    entities, count = starts.shape[0] - 1, negatives.shape[1]
+    chunk, block = divmod(task, -(-anchors.shape[1] // step))
+    for slot in range(tables.shape[1]):
+        tables[worker, slot] = -1
+    for place in range(count):
+        tables[worker, _slot(tables, worker, negatives, chunk, negatives[chunk, place])] = place
+    for row in task_rows(block, step, anchors.shape[1]):
+        anchor = anchors[chunk, row]
+        base = (anchor * relations + relation[chunk, row]) * entities
+        low = _first_at_least(keys, base, starts[anchor], starts[anchor + 1])
+        high = _first_at_least(keys, base + entities, low, starts[anchor + 1])
+        if high - low <= 32 * count:
+            for index in range(low, high):
+                place = tables[worker, _slot(tables, worker, negatives, chunk, keys[index] - base)]
+                if place >= 0:
+                    masked[chunk, row, place] = True
+        else:  # a hub: look the negatives up among its answers instead
+            for place in range(count):
+                key = base + negatives[chunk, place]
+                masked[chunk, row, place] = keys[_first_at_least(keys, key, low, high - 1)] == key
