@@ -164,7 +164,7 @@ class Model(nn.Module, ABC):
         for name, parameter in self.named_parameters():
             if name in by_relation:
                 inherited[name] = known, source[known]
-            elif parameter.shape == theirs[name].shape:
+            elif name in theirs and parameter.shape == theirs[name].shape:
                 inherited[name] = (torch.arange(len(torch.atleast_1d(parameter))),) * 2
             else:
                 continue
