@@ -58,7 +58,10 @@ def model_class(name: str) -> type[Model]:
 def seeded(*seed: int) -> Iterator[None]:
     """Seed torch's own generator for a while, and leave the caller's random numbers as they were."""
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        torch.manual_seed(int(np.random.default_rng(seed).integers(1 << 62)))
+        # torch.manual_seed would also reseed the GPUs that are not restored here, and takes milliseconds.
+        torch.default_generator.manual_seed(number := int(np.random.default_rng(seed).integers(1 << 62)))
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(number)
         yield
 
 
