@@ -60,9 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             _fail(f"error: the disk is full ({error}); the last commit is whole, so make room and run this again", 1)
-        _fail(
-            f"error: {error}", 2 if isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError) else 1
-        )
+        wrong_path = FileNotFoundError | FileExistsError | PermissionError | NotADirectoryError | IsADirectoryError
+        mistake = isinstance(error, wrong_path) or error.errno in (errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS)
+        _fail(f"error: {error}", 2 if mistake else 1)
     except MemoryError:
         _fail("error: out of memory; give a lower `memory`", 1)
     except Stopped as stop:
