@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from io import BufferedReader, FileIO
 from pathlib import Path
 
 import h5py
@@ -85,10 +86,13 @@ def open_arrays(folder: Location, stored: StoredFile) -> Iterator[ArrayFile]:
     location = folder / stored.name
     try:
         with ExitStack() as stack:
-            source = stack.enter_context(location.open()) if location.remote else location.path
-            file = stack.enter_context(h5py.File(source, "r", **({} if location.remote else {"locking": False})))
+            # Given a path, HDF5 refuses a file that this process already has open in another way.
+            source = stack.enter_context(location.open() if location.remote else BufferedReader(FileIO(location.path)))
+            file = stack.enter_context(h5py.File(source, "r"))
             if file.attrs["checksum"] != stored.checksum:
                 raise DamagedFile.at(location, "not the file that the manifest names")
             yield ArrayFile(file, location)
+    except PermissionError:
+        raise
     except (OSError, KeyError, RuntimeError, ValueError) as error:
         raise DamagedFile.at(location, f"corrupt ({error})" if location.exists() else "missing") from error

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
@@ -42,8 +43,10 @@ class Buckets:
             # Edges are read at their place in the file: that is quick, and leaves HDF5's one lock to the shards.
             self._starts = {split: file[f"{split}/buckets/edges"].id.get_offset() for split in SPLITS}
 
-    def _open(self) -> h5py.File:
-        return h5py.File(self._path, "r", locking=False)
+    @contextmanager
+    def _open(self) -> Iterator[h5py.File]:
+        with self._path.open("rb") as raw, h5py.File(raw, "r") as file:
+            yield file
 
     def sizes(self, split: str = "train") -> np.ndarray:
         """(head shards, tail shards)."""
