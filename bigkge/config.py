@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from pydantic import BaseModel, ByteSize, Field, SerializeAsAny, ValidationError
 
 from bigkge.errors import UserError
@@ -16,9 +15,12 @@ from bigkge.models.registry import MODELS, model_class
 from bigkge.storage.manifest import MANIFEST
 from bigkge.storage.sharding import MAX_SHARDS
 from bigkge.training.settings import TrainSettings
+from bigkge.yaml_files import read_yaml
 
 DEFAULT_MODEL = "pairre"
 PATH_KEYS = ("data", "out", "scratch", "init", "model.rules")
+SECTIONS = ("model", "train", "eval", "tune")
+FILLED_IN = ("data", "out", "shards", "model.name", "model.first_stage_epochs")  # no value for these asks for no change
 RESUMABLE = (
     *("train.epochs", "eval.", "workers", "pool", "pool_gpus", "resident", "memory", "device", "threads", "scratch"),
     *("commit_minutes", "retries", "worker_timeout"),
@@ -52,7 +54,7 @@ class Config(BaseModel):
     eval: EvalSettings = EvalSettings()
     shards: int | None = Field(None, ge=1, le=MAX_SHARDS)
     resident: int | None = Field(None, ge=1)
-    memory: ByteSize | None = None
+    memory: ByteSize | None = Field(None, gt=0)
     workers: int | None = Field(None, ge=0, le=MAX_SHARDS // 2)
     pool: int | None = Field(None, ge=0, le=1024)
     pool_gpus: float = Field(0.0, ge=0, le=1)
@@ -91,6 +93,10 @@ def nest(flat: Given) -> dict[str, Any]:
 
 
 def with_paths(given: Given, convert: Callable[[str], str]) -> Given:
+    for key in given.keys() & PATH_KEYS:
+        if not isinstance(given[key], str | os.PathLike | int | float | Location | None):
+            advice = "; a table becomes a dataset with bigkge.prepare" * (key == "data")
+            raise UserError(f"{key} must be one path, not a {type(given[key]).__name__}{advice}")
     return {key: convert(str(v)) if key in PATH_KEYS and v is not None else v for key, v in given.items()}
 
 
@@ -110,15 +116,11 @@ def read_config(place: str | os.PathLike[str]) -> Given:
     if not location.exists() or location.is_folder():
         nearest = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, bundled, n=1))
         raise UserError(f"{place} is not a config file or a bundled config{nearest or '; settings are key=value'}")
-    try:
-        content = yaml.safe_load(location.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise UserError(f"{location} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{location} must hold settings, as `key: value`; a file of triples is given as data=FILE")
+    content = read_yaml(location, text_keys={*PATH_KEYS, "rules"})
+    content = {key: value for key, value in content.items() if value is not None or key not in SECTIONS}
     if (location.parent / MANIFEST).exists():  # a run's own config, whose paths start from the run
         return with_paths(flatten(content), lambda path: str(location.parent.resolve(path)))
-    return flatten(content)
+    return with_paths(flatten(content), str)
 
 
 def read_arguments(arguments: Sequence[str]) -> Given:
@@ -169,12 +171,16 @@ def _check_keys(given: Given, name: str, known: list[str]) -> None:
     for key in given:
         if key in known:
             continue
+        if key in SECTIONS:
+            raise UserError(f"{key} is a section, not a setting; give its settings as {key}.KEY=VALUE")
         if key.startswith("tune."):
             raise UserError(f"{key} is a setting of a sweep; run it with `bigkge tune`")
         field = key.removeprefix("model.")
         if field != key and (owners := [other for other, m in MODELS.items() if field in m.Settings.model_fields]):
             raise UserError(f"{key} is a setting of {' and '.join(owners)}, not of {name}")
-        nearest = [k for k in known if k.endswith(f".{key.split('.')[-1]}")] or difflib.get_close_matches(key, known, 1)
+        nearest = [k for k in known if k.split(".")[-1] == key.split(".")[-1]] or difflib.get_close_matches(
+            key, known, 1
+        )
         raise UserError(f"unknown key {key}; " + (f"did you mean {nearest[0]}?" if nearest else "see the manual"))
 
 
@@ -197,7 +203,7 @@ def _check_together(config: Config, model: type[Model]) -> None:
         "train.temperature=0 leaves softmax nothing to learn": config.train.loss == "softmax"
         and not config.train.temperature,
         "scratch must be a local folder": (config.scratch or "").startswith("s3://"),
-        **{f"{key} is empty; give a path": getattr(config, key) == "" for key in ("data", "out", "scratch", "init")},
+        **{f"{key} is empty; give a path": value == "" for key, value in config.flat().items() if key in PATH_KEYS},
     }
     for message, applies in problems.items():
         if applies:
@@ -225,16 +231,19 @@ def resumed(stored: Config, given: Given, folder: Location) -> Config:
             f"{folder} holds a run with {key}={was}, not {now}; choose another `out`, or leave {key} as it was"
         )
 
-    before = stored.flat()
+    before, given = stored.flat(), {k: value for k, value in given.items() if value is not None or k not in FILLED_IN}
     if given.get("model.name", stored.model.name) != stored.model.name:
         raise refuse("model.name", stored.model.name, given["model.name"])
-    if given.get("shards") is not None and str(given["shards"]) != str(stored.shards):
+    if str(given.get("shards", stored.shards)) != str(stored.shards):
         raise refuse("shards", stored.shards, given["shards"])
-    config = parse(
-        before | {key: value for key, value in given.items() if value is not None or key.startswith(RESUMABLE)}
-    )
+    config = parse(before | given)
     for key, value in config.flat().items():
-        both_paths = key in PATH_KEYS and (key != "init" or value == before[key]) and before[key] is not None
-        if value != before[key] and not key.startswith(RESUMABLE) and not both_paths:
+        moved = key in PATH_KEYS and value and before[key] and (key != "init" or _same_run(before[key], value))
+        if value != before[key] and not key.startswith(RESUMABLE) and not moved:
             raise refuse(key, before[key], value)
     return config
+
+
+def _same_run(was: str, now: str) -> bool:
+    """Once either run has moved, the stored path from one to the other leads nowhere, and only its name is left."""
+    return not (Location.of(was) / MANIFEST).exists() and Location.of(was).name == Location.of(now).name
