@@ -15,6 +15,8 @@ from bigkge.data.summary import describe
 from bigkge.errors import UserError
 from bigkge.location import Location
 from bigkge.run import Run
+from bigkge.storage.buckets import EDGES
+from bigkge.storage.manifest import MANIFEST
 from bigkge.training.warm_start import WarmStart
 
 log = logging.getLogger("bigkge")
@@ -39,6 +41,8 @@ def obtain_dataset(data: str | None, into: Location, memory: int | None = None, 
         summary = generate(into, entities=DEMO["entities"], triples=DEMO["triples"], relations=DEMO["relations"])
     elif is_dataset(Location.of(data)):
         return Dataset.open(Location.of(data))
+    elif all((Location.of(data) / name).exists() for name in (MANIFEST, EDGES)):
+        raise UserError(f"data={data} is a run; give its dataset, and to start from the run, init={data}")
     else:
         from bigkge.data.prepare import prepare  # DuckDB is needed only here
 

@@ -138,7 +138,10 @@ class Run:
             raise UserError(f"give a relation: the graph has {self._manifest.relations:,}")
         relation = self._relation_list[0] if relation is None else relation
         row = {"head": head, "relation": relation, "tail": tail}
-        query = pa.table({key: pa.array([None if v is None else str(v)], pa.string()) for key, v in row.items()})
+        try:
+            query = pa.table({key: pa.array([None if v is None else str(v)], pa.string()) for key, v in row.items()})
+        except UnicodeError as error:
+            raise UserError(f"names must be text: {error}") from None
         (found,) = self._answer([query], top, known, candidates, type)
         found = found.append_column("name", found["tail" if tail is None else "head"])
         return found.select([c for c in ("name", "score", "type", "label") if c in found.column_names]).to_pylist()
@@ -239,11 +242,13 @@ class Run:
         return answers.answer(self._scorer, self._entities, self._relations, queries, _positive("top", top), allowed)
 
     def _allowed(self, candidates: NameList | None, type: str | None) -> np.ndarray | None:
+        source = candidates
         if isinstance(candidates, str | os.PathLike):
             from bigkge.data.tables import read_names
 
             candidates = read_names(candidates)
-        ids = None if candidates is None else np.unique(self._entities.ids(candidates))
+        with _naming(source):
+            ids = None if candidates is None else np.unique(self._entities.ids(candidates))
         if type is not None:
             ids = self._entities.of_type(type) if ids is None else np.intersect1d(ids, self._entities.of_type(type))
         if ids is not None and not len(ids):
@@ -254,7 +259,9 @@ class Run:
         from bigkge.data.tables import read_triples  # here, because it loads DuckDB
 
         for table in read_triples(source, **reading):
-            yield table, self._triple_ids(table["head"], table["relation"], table["tail"])
+            with _naming(source):
+                ids = self._triple_ids(table["head"], table["relation"], table["tail"])
+            yield table, ids
 
     def _triple_ids(self, heads: Sequence[str], relations: Sequence[str], tails: Sequence[str]) -> np.ndarray:
         columns = self._entities.ids(heads), self._relations.ids(relations), self._entities.ids(tails)
@@ -263,6 +270,15 @@ class Run:
                 "there are {} heads, {} relations and {} tails; give as many of each".format(*map(len, columns))
             )
         return np.stack(columns, axis=1)
+
+
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    """Say which file a mistake is in."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{source}: {error}" if isinstance(source, str | os.PathLike) else str(error)) from None
 
 
 def _deliver(tables: Iterator[pa.Table], out: Place | None, overwrite: bool) -> pa.Table | int:
@@ -275,6 +291,6 @@ def _one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 
 def _positive(name: str, value: Any) -> Any:
-    if value is not None and value < 1:
-        raise UserError(f"{name} must be at least 1, not {value}")
+    if value is not None and (not isinstance(value, int | np.integer) or value < 1):
+        raise UserError(f"{name} must be a whole number of at least 1, not {value!r}")
     return value

@@ -18,8 +18,10 @@ MEASURES = {"mrr": "MRR", "mean_rank": "mean rank", "hits@1": "Hits@1", "hits@3"
 
 
 def plain(text: str) -> str:
-    """Spell out control characters, so that a name can't steer the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    """Spell out control characters, so that a name can't steer the terminal or turn its line around."""
+    return re.sub(
+        r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text
+    )
 
 
 def show(result: Any, as_json: bool, describe: Callable[[Any], str]) -> None:

@@ -20,13 +20,17 @@ def _figures(loss: float, rate: float, triples_left: float) -> str:
     return f"loss {loss:.4f}  {rate:,.0f} triples/s  {describe_duration(max(triples_left, 0) / rate)} left"
 
 
+def _figures_after(record: dict[str, Any], epochs: int) -> str:
+    left = (epochs - record["epoch"]) * record["triples"]
+    return _figures(record["loss"], record["triples"] / record["seconds"], left)
+
+
 class Lines(Observer):
     def epoch_started(self, epoch: int, epochs: int, triples: int, status: Callable[[], tuple[int, float]]) -> None:
         self.epochs = epochs
 
     def epoch_finished(self, record: dict[str, Any]) -> None:
-        left = (self.epochs - record["epoch"]) * record["triples"]
-        figures = _figures(record["loss"], record["triples"] / record["seconds"], left)
+        figures = _figures_after(record, self.epochs)
         print(f"epoch {record['epoch']}/{self.epochs}  {record['stage']}  {figures}", file=sys.stderr, flush=True)
 
     def validated(self, epoch: int, metrics: dict[str, Any]) -> None:
@@ -44,7 +48,7 @@ class Bar(Lines):
         return self._draw()
 
     def epoch_started(self, epoch: int, epochs: int, triples: int, status: Callable[[], tuple[int, float]]) -> None:
-        started, before = time.perf_counter(), status()[0]
+        self.epochs, started, before = epochs, time.perf_counter(), status()[0]
 
         def draw() -> RenderableType:
             done, loss = status()
@@ -58,7 +62,7 @@ class Bar(Lines):
         self._draw = draw
 
     def epoch_finished(self, record: dict[str, Any]) -> None:
-        self._figures = self._figures or f"loss {record['loss']:.4f}"
+        self._figures = _figures_after(record, self.epochs)
 
 
 @contextmanager

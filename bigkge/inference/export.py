@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 
 from bigkge.data.names import Names
-from bigkge.data.output import write_tables
+from bigkge.data.output import ENDINGS, write_tables
 from bigkge.errors import UserError
 from bigkge.inference.scorer import Scorer
 from bigkge.location import Location
@@ -49,6 +49,9 @@ def write_embeddings(blocks: Iterable[np.ndarray], names: Names, out: Location, 
     """Parquet, TSV or CSV; or `.npy`, with the names in a file beside it."""
     if out.name.lower().endswith(".npy"):
         return _write_npy(blocks, names, out, overwrite)
+
+    if not out.name.lower().endswith(ENDINGS):
+        raise UserError(f"can't tell a format from the name {out}; end it with {', '.join(ENDINGS)} or .npy")
 
     def tables() -> Iterator[pa.Table]:
         done = 0
