@@ -1,0 +1,23 @@
+# PairRE on ogbl-biokg, with the settings of its authors' code (Chao et al., ACL 2021), who report a test MRR of .8164.
+# NOT RUN with BigKGE. docs/ogb.md makes the dataset, which is given as data=.
+#
+# The optimiser differs. They take 300,000 steps of Adam at 0.001, a tenth of that from half way, and each step corrupts
+# one side. Here it is Adagrad at BigKGE's default rates with a linear decay, for about as many triples, and each triple
+# is corrupted on both sides. They draw negatives for each triple; here a chunk shares them.
+# Training negatives are of any type here, while each test triple's own negatives have the type of its answer.
+model:
+  name: pairre
+  dim: 2000
+  init_scale: 0.007  # (margin + 2) / dim
+train:
+  epochs: 32
+  batch_size: 512
+  negatives: 128
+  loss: adversarial
+  margin: 12
+  temperature: 1
+  weights: frequency
+  schedule: linear
+eval:
+  protocol: given
+  every: 4
