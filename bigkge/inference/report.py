@@ -76,7 +76,7 @@ def _curve(history: Sequence[dict[str, Any]], key: str) -> Markup | None:
             marker = "o" if len(part) <= 30 else ""
             axes.plot(epochs, values, color=COLOURS[number % 2], marker=marker, markersize=3.5, lw=1.8, label=stage)
         axes.set(xlabel="epoch", xlim=(0, history[-1]["epoch"] * 1.03))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
         axes.grid(axis="y", color="#e8ebf0")
         if len(stages) > 1:
             axes.legend(frameon=False)
