@@ -34,19 +34,17 @@ class Allotment:
     def of(configs: Sequence[Config], parallel: int | None, cluster: Survey | None, node: str | None) -> "Allotment":
         """`configs` are the largest trials, and `cluster` is None where a private Ray will be started."""
         if cluster is None:
-            device, cores, gpus = local_device(configs[0].device), [usable_cores()], torch.cuda.device_count()
+            device, cluster = local_device(configs[0].device), Survey([usable_cores()], torch.cuda.device_count())
         else:
-            device, cores, gpus = configs[0].device or ("cuda" if cluster.gpus else "cpu"), cluster.cores, cluster.gpus
-        cores, size = cores or [1], max(map(actors, configs))
+            device = configs[0].device or ("cuda" if cluster.gpus else "cpu")
+        nodes, size = max(1, len(cluster.cores)), max(map(actors, configs))
         asked = max(config.threads or 0 for config in configs)
-        if parallel is None and device == "cuda":
-            parallel = max(1, gpus // max(config.workers or 1 for config in configs))
-        elif parallel is None:
-            parallel = max(1, min(sum(cores) // (size * (asked or 1)), max(USUAL_PARALLEL, len(cores) // size)))
-        threads = max(1, min(cores) // -(-parallel * size // len(cores)))
-        return Allotment(
-            parallel, device, threads, -(-parallel // len(cores)), parallel * size * (asked or threads), node
-        )
+        gpus = max(config.workers or 1 for config in configs) * (device == "cuda")
+        if parallel is None:
+            by_cores = min(sum(cluster.cores) // (size * (asked or 1)), max(USUAL_PARALLEL, nodes // size))
+            parallel = max(1, cluster.gpus // gpus if gpus else by_cores)
+        threads = cluster.threads(parallel * size, parallel * gpus)
+        return Allotment(parallel, device, threads, -(-parallel // nodes), parallel * size * (asked or threads), node)
 
     def fill(self, config: Config) -> Config:
         pool = pool_size(config, config.workers or 0)

@@ -30,6 +30,13 @@ REAL_HOME = "BIGKGE_HOME"
 class Survey:
     cores: list[int]  # of each node that has any
     gpus: int
+    cores_per_gpu: int = 0  # on the node with GPUs that has the fewest
+
+    def threads(self, actors: int, on_gpus: int) -> int:
+        """An even share of a node's cores. Actors on GPUs can't be spread to nodes that have none."""
+        cores = self.cores or [1]
+        share = min(cores) // -(-actors // len(cores))
+        return max(1, self.cores_per_gpu * on_gpus // actors if on_gpus and self.cores_per_gpu else share)
 
 
 @contextmanager
@@ -138,4 +145,5 @@ def survey(address: str | None = None) -> Survey:
         alive = [node for node in ray.nodes() if node["Alive"]]
     nodes = [node["Resources"] for node in alive if address in (None, node["NodeManagerAddress"])]
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
-    return Survey(cores, int(sum(node.get("GPU", 0) for node in nodes)))
+    ratios = [int(node.get("CPU", 0) // node["GPU"]) for node in nodes if node.get("GPU")]
+    return Survey(cores, int(sum(node.get("GPU", 0) for node in nodes)), min(ratios, default=0))

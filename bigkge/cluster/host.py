@@ -116,8 +116,8 @@ class Host:
         except OSError:
             return False
 
-    def add_module(self, module: Module) -> None:
-        module.install(self._attempt.open_working())
+    def add_module(self, module: Module) -> Any:
+        return self._work(module.install, self._attempt.open_working())
 
     def open_store(self, workers: int) -> tuple[str, int]:
         """Where the workers will meet. It listens on the node's address alone."""

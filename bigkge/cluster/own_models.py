@@ -11,6 +11,7 @@ from bigkge.models.registry import MODELS, model_class
 
 @dataclass(frozen=True)
 class Module:
+    model: str
     name: str
     source: bytes
 
@@ -21,12 +22,14 @@ class Module:
         file = getattr(module, "__file__", None)
         if model in MODELS or not file or module.__package__ or module.__name__ == "__main__":
             return None
-        return Module(module.__name__, Path(file).read_bytes())
+        return Module(model, module.__name__, Path(file).read_bytes())
 
     def install(self, parent: Path) -> None:
+        """Import it at once, since `parent` may not last."""
         if importlib.util.find_spec(self.name) is None:
             folder = parent / f"module-{os.getpid()}"
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{self.name}.py").write_bytes(self.source)
             sys.path.append(str(folder))
             importlib.invalidate_caches()
+        model_class(self.model)

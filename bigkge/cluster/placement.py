@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, get_current_placement_group, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from bigkge.cluster.connection import survey
+from bigkge.cluster.connection import Survey, survey
 from bigkge.config import Config
 from bigkge.crews import usable_cores
 from bigkge.errors import UserError
@@ -51,8 +51,8 @@ def seats(config: Config, private: bool, replacing: bool) -> Iterator[list[Seat]
         yield [Seat(trial, index, bundle, config.threads or int(bundle["CPU"])) for index, bundle in given]
         return
     for count in range(workers, 0, -1) if replacing else [workers]:
-        cores = [usable_cores()] if private else survey().cores or [1]
-        threads = config.threads or max(1, min(cores) // -(-(count + pool) // len(cores)))
+        cluster = Survey([usable_cores()], 0) if private else survey()
+        threads = config.threads or cluster.threads(count + pool, count * (config.device == "cuda"))
         needed = bundles(config, count, 1 if private else threads)
         if replacing and count > 1 and missing(needed, ray.cluster_resources()):
             continue

@@ -170,7 +170,7 @@ def _signals_between_steps(recorder: Recorder) -> Iterator[None]:
         recorder.problem = _Interrupted()
 
     numbers = (signal.SIGINT, signal.SIGTERM) * (threading.current_thread() is threading.main_thread())
-    handlers = {number: signal.signal(number, note) for number in numbers}
+    handlers: dict[int, Any] = {number: signal.signal(number, note) for number in numbers}
     try:
         yield
     finally:
