@@ -1,0 +1,126 @@
+"""The manual's commands and examples, taken from its pages and run."""
+
+import json
+import re
+import runpy
+import shlex
+import sys
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import bigkge
+from bigkge.config import parse, read_config
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```$", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def save(code):
+    """A block that is a file starts with its name."""
+    path = Path(code.splitlines()[0].removeprefix("# "))
+    path.write_text(code, encoding="utf-8")
+    return path
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def shell(command):
+    def run(line, *more):
+        program, *arguments = shlex.split(line)
+        assert program == "bigkge"
+        outcome = command(*arguments, *more, *["threads=1"] * (arguments[0] == "train"))
+        assert outcome.status == 0, f"{line}\n{outcome.err}"
+        return outcome.out
+
+    return run
+
+
+def test_the_tutorial_finds_the_missing_links(shell):
+    printed, names = {}, {}
+    for language, code in blocks("tutorial.md"):
+        if language == "python":
+            exec(code, names)
+        else:
+            printed |= {line: shell(line, *["workers=0"] * (" train " in line)) for line in code.splitlines()}
+    plain, typed, grown = (out.splitlines()[0] for line, out in printed.items() if "--head" in line)
+    assert re.search(r" disease-\d?7$", plain)
+    assert re.search(r" disease::(\d?7) +Syndrome \1$", typed)
+    assert re.search(r" disease-\d?7$", grown)
+    assert plain.endswith(names["best"][0]["name"])
+    assert names["vectors"].shape == (2, 64)
+    assert len(Path("answers.csv").read_text().splitlines()) == 1 + 2 * 5
+    assert pq.read_table("embeddings.parquet").column_names == ["name", "embedding"]
+    assert "Syndrome" in Path("report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.usefixtures("cluster")
+def test_the_example_model_learns_here_and_on_ray_workers(shell):
+    (_, code), (_, commands) = blocks("own-model.md")
+    save(code)
+    generate, train, predict, train_on_ray = commands.splitlines()
+    shell(generate)
+    local = json.loads(shell(train, "workers=0", "--json"))
+    answers, on_ray = (json.loads(shell(line, "--json")) for line in (predict, train_on_ray))
+    assert bigkge.load("run-on-ray").config["workers"] == 2
+    assert bigkge.load("run").config["model"]["sharpness"] == 3
+    assert min(local["mrr"], on_ray["mrr"]) > 4 * local["chance"]["mrr"]
+    scores = bigkge.load("run").score(["e0"] * 10, ["r0"] * 10, [answer["name"] for answer in answers])
+    np.testing.assert_allclose(scores, [answer["score"] for answer in answers], atol=1e-3)
+
+
+def test_every_hook_in_the_table_exists():
+    table = (DOCS / "own-model.md").read_text(encoding="utf-8").split("## Optional hooks")[1]
+    hooks = [hook for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for hook in re.findall(r"`(\w+)", cell)]
+    assert len(hooks) > 10
+    assert [hook for hook in hooks if not hasattr(bigkge.Model, hook)] == []
+
+
+@pytest.mark.parametrize(("name", "entities"), [("biokg", 40), ("wikikg2", 20)])
+def test_splits_shaped_like_ogbs_are_ranked_against_their_own_negatives(shell, name, entities):
+    (_, code), (_, commands) = blocks("ogb.md")[:2]
+    random = np.random.default_rng(0)
+
+    def split(count, negatives):
+        columns = {"head": random.integers(20, size=count), "relation": np.arange(count) % 3}
+        columns["tail"] = np.arange(count) % 20
+        if name == "biokg":
+            columns |= {"head_type": ["drug"] * count, "tail_type": ["disease"] * count}
+        return columns | {f"{side}_neg": random.integers(20, size=(count, 7)) for side in ("head", "tail") if negatives}
+
+    splits = {"train": split(300, False), "valid": split(20, True), "test": split(20, True)}
+    runpy.run_path(str(save(code)))["write_splits"](splits, f"{name}-splits")
+    _, prepare, train = commands.replace("biokg", name).splitlines()
+    shell(prepare)
+    metrics = json.loads(shell(train, "model.dim=8", "train.epochs=1", "workers=0", "--json"))
+    assert (metrics["protocol"], metrics["candidates"], metrics["queries"]) == ("given", 8, 40)
+    assert pq.read_table(f"{name}/entities.parquet").num_rows == entities
+    published = parse(read_config(f"published/pairre-ogbl-{name}"))
+    assert published.model.init_scale == pytest.approx((published.train.margin + 2) / published.model.dim)
+
+
+def test_the_pytorch_biggraph_config_trains_on_exported_edges(train, shell, capsys, monkeypatch):
+    from bigkge.pbg.commands import main
+
+    for module in ("train", "eval"):  # saves starting worker processes, which tests/pbg covers
+        monkeypatch.setattr(f"torchbiggraph.{module}.create_pool", lambda workers, **_: ThreadPool(workers))
+    (_, config), (_, commands), _, (_, exporting) = blocks("pytorch-biggraph.md")
+    train({"train.epochs": 0, "eval.every": 0}, out="run")
+    shell(exporting.splitlines()[0])
+    monkeypatch.chdir("exported")
+    save(config)
+    for line in commands.splitlines():
+        capsys.readouterr()
+        main([*shlex.split(line.removeprefix("python -m bigkge.pbg")), "-p", "workers=1"])
+    assert json.loads(capsys.readouterr().out)["mrr"] > 0.1  # chance is 0.037
