@@ -25,5 +25,8 @@ test: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu
 
+test-cluster: $(INSTALLED)
+	bash tests/cluster/launcher.sh
+
 peers: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,peers]'

@@ -1,0 +1,66 @@
+# A Ray cluster of four GPU nodes on AWS. It passes Ray's validator, but has not been run on AWS.
+# Fill in the lines marked FILL IN, then, from the root of this checkout:
+#
+#   pip install boto3
+#   ray up launch/aws.yaml
+#   ray submit launch/aws.yaml train.py
+#   ray down launch/aws.yaml              # the nodes cost money until then
+cluster_name: bigkge
+auth_mode: token
+max_workers: 3
+
+provider:
+  type: aws
+  region: us-east-1  # FILL IN
+  availability_zone: us-east-1a  # FILL IN: one zone, since shards move between the nodes
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {}
+    node_config: &node
+      InstanceType: g5.2xlarge
+      ImageId: IMAGE_ID  # FILL IN: an Ubuntu image with NVIDIA drivers, python3-venv and Python 3.11 or later
+      # Without a group of yours, Ray makes one that opens ssh to every address.
+      SecurityGroupIds: [SECURITY_GROUP]  # FILL IN: one that admits its own members, and ssh from your address alone
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200, VolumeType: gp3, Encrypted: true}
+  worker:
+    min_workers: 3
+    max_workers: 3
+    resources: {}
+    node_config:
+      <<: *node
+      # Ray gives the head a role of its own, with access to EC2 and S3.
+      IamInstanceProfile: {Name: INSTANCE_PROFILE}  # FILL IN: one that can read and write your bucket
+
+file_mounts:
+  ~/.bigkge/source/bigkge: bigkge
+  ~/.bigkge/source/configs: configs
+  ~/.bigkge/source/constraints.txt: constraints.txt
+  ~/.bigkge/source/pyproject.toml: pyproject.toml
+  ~/.bigkge/source/README.md: README.md
+rsync_exclude: ["**/__pycache__"]
+
+setup_commands:
+  - echo 'export BIGKGE_RUNS=s3://BUCKET/runs' > ~/.bigkge/environment  # FILL IN
+  - echo 'export PATH=~/.bigkge/venv/bin:$PATH RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0' >> ~/.bigkge/environment
+  - grep -qs .bigkge/environment ~/.bashrc || echo 'source ~/.bigkge/environment' >> ~/.bashrc
+  - test -x ~/.bigkge/venv/bin/python || python3 -m venv ~/.bigkge/venv
+  - cd ~/.bigkge/source && python -m pip install --quiet --constraint constraints.txt .
+head_setup_commands:
+  - python -m pip install --quiet boto3
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
