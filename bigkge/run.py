@@ -74,6 +74,8 @@ class Run:
         protocol: Literal["filtered", "given"] | None = None,
         classify: bool = False,
         workers: int = 0,
+        columns: Sequence[str] | None = None,
+        encoding: str | None = None,
     ) -> dict[str, Any]:
         """Exact filtered ranks of a split or of other `triples`; or with `classify`, triple classification."""
         _one_of("split", split, SPLITS)
@@ -92,11 +94,11 @@ class Run:
         chosen = protocol or (self._config.eval.protocol if triples is None and candidates is None else "filtered")
         if chosen == "given" and not (triples is None and candidates is None):
             raise UserError("the given protocol ranks a split against its own negatives: no --triples or --candidates")
-        other = None if triples is None else np.concatenate([ids for _, ids in self._read_triples(triples)])
+        parts = self._read_triples(triples, columns=columns, encoding=encoding)
+        other = None if triples is None else np.concatenate([ids for _, ids in parts])
+        allowed = self._allowed(candidates, None)
         with self._team(workers) as team:
-            return self._rank(
-                team, self._scorer.buckets, split, chosen, selection, other, self._allowed(candidates, None)
-            )
+            return self._rank(team, self._scorer.buckets, split, chosen, selection, other, allowed)
 
     def score(
         self, heads: Sequence[str], relations: Sequence[str], tails: Sequence[str], side: Side = "tail"

@@ -27,7 +27,7 @@ def read_yaml(location: Location, text_keys: Collection[str]) -> dict[Any, Any]:
                     value.tag = f"{TAG}str"
             return super().construct_mapping(node, deep)
 
-    Loader.add_constructor(f"{TAG}timestamp", Loader.construct_yaml_str)
+    Loader.add_constructor(f"{TAG}timestamp", lambda loader, node: node.value)
     try:
         content = yaml.load(location.read_bytes(), Loader) or {}
         json.dumps(content, skipkeys=True, default=str)  # fails on a section that holds itself

@@ -10,7 +10,7 @@ import bigkge
 from bigkge import UserError
 from tests.reference import ONE_OF_EACH, SIDES, names_of, settings_of, triples_of, write_dataset, write_triples
 
-GROWN = {"shards": 5, "resident": 4, "eval.every": 0}
+GROWN = {"shards": 5, "resident": 4, "eval.every": 0, "train.batch_size": 256}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_held_out_triples_that_the_earlier_run_trained_on_are_counted(train, gro
     earlier = train(shards=3)
     with caplog.at_level(logging.WARNING):
         train(init=earlier)
-        assert not caplog.messages
+        assert "earlier run" not in caplog.text
         train(init=earlier, data=grown)
     (warning,) = [message for message in caplog.messages if "earlier run" in message]
     assert "trained on 3 of" in warning

@@ -26,6 +26,8 @@ def evaluate(
     run: RunFolder,
     split: Literal["train", "valid", "test"] = "test",
     triples: Annotated[str | None, Option(metavar="FILE", help="Evaluate these triples instead of a split.")] = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
     relation: Annotated[list[str] | None, Option(help="Only this relation. Repeat for more.")] = None,
     sample: Annotated[int | None, Option(help="Only this many triples, always the same ones.")] = None,
     candidates: Candidates = None,
@@ -44,6 +46,8 @@ def evaluate(
     metrics = api.load(run, data=data, device=device).evaluate(
         split,
         triples=triples,
+        columns=columns,
+        encoding=encoding,
         relations=relation,
         sample=sample,
         candidates=candidates,

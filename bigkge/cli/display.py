@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -25,7 +26,9 @@ def plain(text: str) -> str:
 
 
 def show(result: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
-    print(json.dumps(result, indent=2) if as_json else "\n".join(map(plain, describe(result).split("\n"))))
+    text = json.dumps(result, indent=2) if as_json else "\n".join(map(plain, describe(result).split("\n")))
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack some of a name's letters
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:

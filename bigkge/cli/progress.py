@@ -71,5 +71,6 @@ def progress() -> Iterator[Observer]:
         yield Lines()
         return
     bar = Bar()
-    with Live(bar, console=Console(stderr=True, markup=False, highlight=False), redirect_stdout=False):
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)  # paths stay whole
+    with Live(bar, console=console, redirect_stdout=False):
         yield bar

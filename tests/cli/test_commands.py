@@ -1,8 +1,10 @@
 """What the commands print and write when all goes well."""
 
 import csv
+import io
 import json
 import re
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +12,7 @@ import pytest
 import typer
 
 import bigkge
+from bigkge.cli.display import describe_answers, show
 from bigkge.cli.entry import app
 from tests.reference import content, names_of, write_triples
 
@@ -73,6 +76,21 @@ def test_options_reach_the_run(command, run, tmp_path):
     assert as_json(command("neighbours", run, "e1", "--top", 2, "--json")) == loaded.neighbours("e1", 2)
     options = "--split", "valid", "--relation", "r0", "--relation", "r1", "--sample", 7, "--json"
     assert as_json(command("evaluate", run, *options)) == loaded.evaluate("valid", relations=["r0", "r1"], sample=7)
+
+
+def test_evaluate_and_score_read_a_file_as_prepare_does(command, run, tmp_path):
+    (tmp_path / "other.csv").write_text("à,de,type\ne2,e1,r0\n", encoding="cp1252")
+    reading, loaded = ("--columns", "de", "type", "à", "--encoding", "cp1252"), bigkge.load(run)
+    expected = loaded.evaluate(triples=write_triples(tmp_path / "plain.tsv", [("e1", "r0", "e2")]))
+    assert as_json(command("evaluate", run, "--triples", tmp_path / "other.csv", *reading, "--json")) == expected
+    command("score", run, tmp_path / "other.csv", *reading, "--out", tmp_path / "scores.parquet")
+    assert pq.read_table(tmp_path / "scores.parquet")["score"].to_numpy() == loaded.score(["e1"], ["r0"], ["e2"])
+
+
+def test_letters_that_the_terminal_lacks_are_spelled_out(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True))
+    show([{"name": "Łódź", "score": 1}], False, describe_answers)
+    assert sys.stdout.buffer.getvalue().decode("latin-1") == "1.0000  \\u0141ód\\u017a\n"
 
 
 def test_results_for_a_person_hold_the_figures(command, run, graph):

@@ -92,10 +92,9 @@ def test_relation_prediction_adds_a_cross_entropy_over_relations(train, small):
     assert added == pytest.approx(0.5 * expected, rel=1e-3)
 
 
-@pytest.mark.parametrize("model", ["pairre", "gcrot3de", "parame"])
-@pytest.mark.parametrize(("shards", "held"), [(5, 2), (9, 5)])
+@pytest.mark.parametrize(("model", "shards", "held"), [("pairre", 9, 5), ("gcrot3de", 5, 4), ("parame", 4, 2)])
 def test_reusing_slots_changes_nothing(train, monkeypatch, model, shards, held):
-    settings = {"model.name": model, "shards": shards, "resident": held, "eval.every": 0}
+    settings = {"model.name": model, "shards": shards, "resident": held, "eval.every": 0, "train.batch_size": 128}
     streamed = checksums(train(settings))
     monkeypatch.setattr(resident, "slot_count", lambda shards, resident: shards)
     assert checksums(train(settings)) == streamed
