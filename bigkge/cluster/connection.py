@@ -68,6 +68,7 @@ def isolated() -> Iterator[None]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # at Ray's own 15, any other busy program all but stops the workers
         }
         if (token := Path.home() / ".ray" / "auth_token").exists():
             values["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))

@@ -25,6 +25,7 @@ from bigkge.errors import UserError
 
 log = logging.getLogger("bigkge")
 RANDOM_TRIALS = 5  # Optuna's own ten would leave little of a short sweep to the search
+REDRAWS = 50
 IDLE_SECONDS = 60.0
 TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new reporter prints a banner even when told to be silent
@@ -40,10 +41,18 @@ def propose(space: Space, trials: list[Trial], seed: int) -> Given:
     """The next trial's settings. The study is rebuilt from the record each time, so it has no state to store."""
     if len(trials) < len(space.starts):
         return space.starts[len(trials)]
+    seed = (seed * 1_000_003 + len(trials)) % (1 << 32)
+    settings = _ask(space, trials, optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed))
+    at_random = optuna.samplers.RandomSampler(seed)
+    for _ in range(REDRAWS):  # among a few choices Optuna repeats its favourite, which would give the same run
+        if all(settings != trial.settings for trial in trials):
+            break
+        settings = _ask(space, [], at_random)
+    return settings
+
+
+def _ask(space: Space, trials: list[Trial], sampler: optuna.samplers.BaseSampler) -> Given:
     models = CategoricalDistribution(list(space.ranges))
-    sampler = optuna.samplers.TPESampler(
-        n_startup_trials=RANDOM_TRIALS, seed=(seed * 1_000_003 + len(trials)) % (1 << 32)
-    )
     study = optuna.create_study(direction="maximize", sampler=sampler)
     for trial in (trial for trial in trials if trial.status != "running"):
         model = trial.settings[MODEL]

@@ -51,6 +51,11 @@ def test_the_search_learns_from_its_record():
     assert sum(abs(settings["train.margin"] - 80) < 15 for settings in late) >= 10
 
 
+def test_no_settings_are_tried_twice_while_others_are_left():
+    proposed = search(space_of({}, "tune.space={train.rate: [0.1, 0.2, 0.3], seed: [0, 1]}"), 6)
+    assert len({tuple(settings.values()) for settings in proposed}) == 6
+
+
 def test_a_key_on_the_command_line_is_fixed():
     assert "model.dim" in space_of(read_config("tune")).ranges["pairre"]
     ranges = space_of(read_config("tune"), "model.dim=8", "train.rate=0.1").ranges

@@ -1,0 +1,71 @@
+"""Placing workers on a running cluster of several nodes."""
+
+import pytest
+
+import bigkge
+from bigkge import pipeline
+from bigkge.config import parse
+from bigkge.crews import open_crew, place
+from bigkge.location import Location
+from bigkge.training.epochs import Observer
+from bigkge.training.settings import Attempt
+from tests.cluster.rigging import SMALL, arguments, epochs_of, ray_nodes, training_triples
+
+# It names each process's own working directory, so the driver and the workers see different folders there.
+UNSHARED = "/proc/self/cwd"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nodes():
+    as_ray_submit = {"env_vars": {"OMP_NUM_THREADS": "1"}}
+    with ray_nodes(
+        {"num_cpus": 2, "num_gpus": 1, **as_ray_submit}, {"num_cpus": 4, "num_gpus": 2, **as_ray_submit}
+    ) as cluster:
+        yield cluster
+
+
+def test_each_worker_gets_a_gpu_of_its_own_and_its_share_of_the_cores(tmp_path):
+    config = place(parse({}))
+    assert (config.workers, config.device) == (3, "cuda")
+    with open_crew(config, Attempt(Location.of(tmp_path), None, "attempt")) as crew:
+        places = crew.places
+    assert [len(place["gpus"]) for place in places] == [1, 1, 1]
+    assert len({(place["node"], *place["gpus"]) for place in places}) == 3
+    assert [place["threads"] for place in places] == [2, 2, 2]
+
+
+def test_without_gpus_there_is_a_worker_for_each_node():
+    assert place(parse({"device": "cpu"})).workers == 2
+
+
+@pytest.mark.parametrize("name", ["train", "tune"])
+def test_a_folder_that_a_node_cannot_see_is_reported_before_training(graph, tmp_path, monkeypatch, command, name):
+    monkeypatch.chdir(tmp_path)
+    outcome = command(name, *arguments(SMALL | {"data": graph, "out": f"{UNSHARED}/run", "workers": 1}))
+    assert outcome.status == 2
+    assert "can't see" in outcome.err
+    assert "that every node mounts at the same path" in outcome.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_default_folder_that_is_not_shared_is_trained_on_this_node(graph, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BIGKGE_RUNS", UNSHARED)
+    outcome = command("train", *arguments(SMALL | {"data": graph, "train.epochs": 1}))
+    assert outcome.status == 0
+    assert "so only this node trains" in outcome.err
+    assert bigkge.load(tmp_path / "pairre-graph").config["workers"] == 0
+
+
+def test_a_run_goes_on_without_a_node_that_is_lost(nodes, graph, tmp_path, caplog):
+    """It leaves the cluster a node short, so it comes last."""
+
+    class Outage(Observer):
+        def epoch_finished(self, record):
+            if record["epoch"] == 1:
+                nodes.remove_node(*nodes.worker_nodes)
+
+    settings = SMALL | {"data": str(graph), "out": str(tmp_path), "workers": 2, "threads": 2, "train.epochs": 2}
+    pipeline.train(settings, Outage())
+    assert "room for only 1 of the 2 workers" in caplog.text
+    assert [triples for _, triples, _ in epochs_of(tmp_path)] == [training_triples(graph)] * 2

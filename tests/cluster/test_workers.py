@@ -1,0 +1,184 @@
+"""Runs on real Ray workers and a real pool, and what becomes of them when an actor is lost."""
+
+import logging
+import os
+import re
+import signal
+import sys
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import psutil
+import pytest
+
+import bigkge
+from bigkge import pipeline
+from bigkge.config import parse
+from bigkge.crews import open_crew, place
+from bigkge.location import Location
+from bigkge.models.registry import MODELS
+from bigkge.training.epochs import Observer
+from bigkge.training.settings import Attempt
+from tests.cluster.rigging import (
+    NAMES,
+    SMALL,
+    arguments,
+    assert_identical,
+    epochs_of,
+    has_an_epoch,
+    signalled,
+    training_triples,
+)
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+TWO = SMALL | {"workers": 2, "shards": 8, "resident": 4, "train.batch_size": 64}
+FRAGILE = "fragile_model:Fragile"
+FRAGILE_SOURCE = """
+import os, pathlib, torch
+from bigkge.models.baselines import DistMult
+
+class Fragile(DistMult):
+    '''In the middle of a visit, the last worker sends itself the next signal in a file.'''
+    calls = 0
+
+    def transform(self, *arguments):
+        fates = pathlib.Path({fates!r})
+        if torch.is_grad_enabled() and (not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1):
+            Fragile.calls += 1
+            if Fragile.calls == {call} and fates.exists() and (numbers := fates.read_text().split()):
+                fates.write_text(" ".join(numbers[1:]))
+                os.kill(os.getpid(), int(numbers[0]))
+        return super().transform(*arguments)
+"""
+
+
+@pytest.fixture(scope="module")
+def fates(tmp_path_factory, cluster):
+    """Makes the model importable here, where the workers don't look, and gives its file of signals."""
+    folder = tmp_path_factory.mktemp("model")
+    (folder / "fragile_model.py").write_text(FRAGILE_SOURCE.format(fates=str(folder / "fates"), call=11))
+    sys.path.append(str(folder))
+    yield folder / "fates"
+    sys.path.remove(str(folder))
+
+
+@contextmanager
+def lasting_crew(folder, settings):
+    """Actors take seconds to start, so runs that lose none take turns on one crew of them."""
+    with open_crew(place(parse(settings)), Attempt(Location.of(folder), None, "lasting")) as crew:
+
+        @contextmanager
+        def in_use():
+            with pytest.MonkeyPatch.context() as patch:
+                for module in ("bigkge.pipeline", "bigkge.run"):
+                    patch.setattr(f"{module}.open_crew", lambda *_, **__: nullcontext(crew))
+                yield
+
+        yield in_use
+
+
+@pytest.fixture(scope="module")
+def two_workers(tmp_path_factory, fates):
+    with lasting_crew(tmp_path_factory.mktemp("crew"), TWO | {"model.name": FRAGILE}) as in_use:
+        yield in_use
+
+
+@pytest.mark.parametrize("model", [*(name for name in MODELS if name != "parame"), FRAGILE])
+def test_every_model_trains_each_triple_once_an_epoch_on_two_workers(train, graph, two_workers, model):
+    with two_workers():
+        run = train(TWO | {"model.name": model})
+    assert [(epoch, triples) for epoch, triples, _ in epochs_of(run)] == [(n, training_triples(graph)) for n in (1, 2)]
+    assert bigkge.load(run).metrics["mrr"] == pytest.approx(bigkge.load(run).evaluate()["mrr"])
+
+
+def test_a_seeded_run_on_two_workers_repeats_even_when_resumed(train, two_workers):
+    with two_workers():
+        assert_identical(
+            train(TWO), train(TWO, out=train(TWO | {"train.epochs": 1, "eval.every": 0}), eval={"every": 5})
+        )
+
+
+def test_evaluation_shared_among_workers_equals_that_in_one_process(train, two_workers):
+    run = bigkge.load(train(shards=5))
+    with two_workers():
+        assert run.evaluate("valid", workers=2) == run.evaluate("valid")
+
+
+def test_a_run_resumes_with_other_workers_and_more_epochs(train, graph, two_workers):
+    run = train(TWO | {"workers": 0, "train.epochs": 1})
+    with two_workers():
+        train(TWO | {"train.epochs": 2, "resident": 2}, out=run)
+    train(TWO | {"workers": 0, "train.epochs": 3}, out=run)
+    epochs, triples, losses = zip(*epochs_of(run), strict=True)
+    assert (epochs, set(triples)) == ((1, 2, 3), {training_triples(graph)})
+    assert losses[2] < losses[0]
+
+
+def test_a_killed_and_a_frozen_worker_are_replaced_and_no_triple_is_lost(train, two_workers, fates, caplog):
+    settings = TWO | {"model.name": FRAGILE, "commit_minutes": 0}
+    with two_workers():
+        alone = train(settings)
+    fates.write_text(f"{signal.SIGKILL:d} {signal.SIGSTOP:d}")
+    run = train(settings, worker_timeout=6, retries=20)  # a busy machine may cause more than the two
+    assert fates.read_text() == ""
+    assert "died" in caplog.text
+    assert re.search("worker 1 has not answered|made no progress", caplog.text)
+    assert_identical(run, alone)
+
+
+def test_a_worker_that_keeps_dying_stops_the_run_with_the_cause(graph, tmp_path, fates, command):
+    fates.write_text(f"{signal.SIGKILL:d} " * 3)
+    settings = SMALL | {"data": graph, "out": tmp_path, "model.name": FRAGILE, "workers": 1, "retries": 1}
+    outcome = command("train", *arguments(settings | {"train.batch_size": 64}))
+    assert len(fates.read_text().split()) == 1
+    fates.unlink()
+    assert outcome.status == 1
+    assert "gave up after 2 tries: worker 0 died" in outcome.err
+    assert epochs_of(tmp_path) == []
+
+
+def test_sigterm_stops_a_run_with_workers_and_frees_them(graph, tmp_path, command):
+    settings = SMALL | {"data": graph, "out": tmp_path, "workers": 1, "train.epochs": 10_000}
+    with signalled(signal.SIGTERM, has_an_epoch(tmp_path)):
+        outcome = command("train", *arguments(settings))
+    assert outcome.status == 128 + signal.SIGTERM
+    assert "again to resume" in outcome.err
+    pid = int(re.search(r"pid (\d+)", outcome.err)[1])
+    assert not psutil.pid_exists(pid) or not psutil.wait_procs([psutil.Process(pid)], timeout=60)[1]
+    assert epochs_of(tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{"workers": 9}, {"workers": 4, "pool": 5, "model.name": "parame"}])
+def test_a_cluster_without_room_says_what_it_lacks(graph, tmp_path, command, settings):
+    outcome = command("train", *arguments(SMALL | {"data": graph, "out": tmp_path / "run"} | settings))
+    assert outcome.status == 2
+    assert re.search(r"no room for workers=\d( and pool=5)?: it lacks \d of the 9 CPUs", outcome.err)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_pool_that_loses_an_actor_gives_the_losses_and_updates_of_one_process(train, graph, tmp_path, caplog):
+    class Killer(Observer):
+        def epoch_finished(self, record):
+            if record["epoch"] == 1:
+                os.kill(int(re.search(r"pool actor 1: \S+ pid (\d+)", caplog.text)[1]), signal.SIGKILL)
+
+    caplog.set_level(logging.INFO, "bigkge")
+    settings = SMALL | {"model.name": "parame", "shards": 2, "train.epochs": 2, "data": str(graph)}
+    pipeline.train(settings | {"out": str(tmp_path), "workers": 1, "pool": 2}, Killer())
+    assert "died" in caplog.text
+    local = train(settings)
+    np.testing.assert_allclose(epochs_of(tmp_path), epochs_of(local), rtol=1e-5)
+    pooled, local = bigkge.load(tmp_path), bigkge.load(local)
+    np.testing.assert_allclose(pooled.embeddings(NAMES), local.embeddings(NAMES), atol=1e-4)
+    triples = NAMES[:5], [f"r{number}" for number in range(5)], NAMES[5:10]
+    for side in ("head", "tail"):
+        np.testing.assert_allclose(pooled.score(*triples, side), local.score(*triples, side), atol=1e-4)
+
+
+def test_two_workers_share_a_pool_of_two_and_a_seeded_run_repeats(train, graph, tmp_path):
+    settings = TWO | {"model.name": "parame", "pool": 2}
+    with lasting_crew(tmp_path, settings) as in_use, in_use():
+        run, again = train(settings), train(settings)
+    assert [triples for _, triples, _ in epochs_of(run)] == [training_triples(graph)] * 2
+    assert_identical(run, again)
