@@ -145,6 +145,8 @@ def parse(given: Given, ignore_unknown: bool = False) -> Config:
     loss = given.get("train.loss", defaults.get("loss"))
     if loss != "bce":
         defaults.pop("smoothing", None)
+    if loss != defaults.get("loss") and defaults.get("margin", 0) <= 0:
+        defaults.pop("margin", None)  # an offset that suits only the model's own loss
     if loss == "margin":
         defaults.setdefault("margin", 1.0)
     nested = nest(flatten(defaults, "train.") | given | {"model.name": name})
