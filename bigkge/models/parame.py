@@ -35,10 +35,10 @@ class Gate:
 
 
 class MLP:
-    """Three ReLU layers, each twice as wide as the one before."""
+    """Three ReLU layers, each twice as wide as the one before: 200, 400 and 800 at d=200."""
 
     def __init__(self, dim: int, hidden: int | None) -> None:
-        self.width = hidden or 800
+        self.width = hidden or 4 * dim
         sizes = [dim, -(-self.width // 4), -(-self.width // 2), self.width]
         self.shapes: list[Shape] = [shape for into, out in pairwise(sizes) for shape in ((out, into), (1, out))]
 
@@ -75,8 +75,8 @@ class ParamESettings(ModelSettings):
     reciprocal: Annotated[Literal[True], AS_BOOL] = True
     network: Literal["gate", "mlp", "cnn"] = "gate"
     hidden: int | None = Field(None, ge=1, le=1 << 14)
-    input_dropout: float = Field(0.2, ge=0, lt=1)
-    dropout: float = Field(0.3, ge=0, lt=1)
+    input_dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(0.1, ge=0, lt=1)
 
 
 class ParamE(Model):
@@ -89,8 +89,9 @@ class ParamE(Model):
     defaults: ClassVar[dict[str, Any]] = {
         "loss": "bce",
         "smoothing": 0.1,
-        "rate": 0.1,
-        "relation_rate": 0.02,
+        "margin": -6.0,  # scores start near 0, and nearly every candidate is false
+        "rate": 0.2,
+        "relation_rate": 0.005,
         "negatives": 1024,
         "chunk_size": 128,
     }
@@ -113,7 +114,7 @@ class ParamE(Model):
         return torch.stack([torch.cat([w.flatten() for w in self.weights_of(r)]) for r in relation.tolist()])
 
     def default_scale(self) -> float:
-        return 0.3
+        return 0.6
 
     def new_weights(self, generator: torch.Generator) -> list[Tensor]:
         return [
