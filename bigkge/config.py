@@ -141,26 +141,30 @@ def parse(given: Given, ignore_unknown: bool = False) -> Config:
     if ignore_unknown:
         given = {key: value for key, value in given.items() if key in known}
     _check_keys(given, name, known)
-    defaults = dict(model.defaults)
-    loss = given.get("train.loss", defaults.get("loss"))
-    if loss != "bce":
-        defaults.pop("smoothing", None)
-    if loss != defaults.get("loss") and defaults.get("margin", 0) <= 0:
-        defaults.pop("margin", None)  # an offset that suits only the model's own loss
-    if loss == "margin":
-        defaults.setdefault("margin", 1.0)
-    nested = nest(flatten(defaults, "train.") | given | {"model.name": name})
     section = "model."
     try:
-        nested["model"] = model.Settings.model_validate(nested["model"])
+        settings = model.Settings.model_validate(nest(given | {"model.name": name})["model"])
         section = ""
-        config = Config.model_validate(nested)
+        defaults = _training_defaults(model.defaults_for(settings), given.get("train.loss"))
+        config = Config.model_validate(nest(defaults | given) | {"model": settings})
     except ValidationError as error:
         problem = error.errors()[0]
         key, reason = section + ".".join(map(str, problem["loc"])), problem["msg"].replace("Input should", "it should")
         raise UserError(f"{key}={problem['input']} is not possible{f' for {name}' * bool(section)}: {reason}") from None
     _check_together(config, model)
     return config
+
+
+def _training_defaults(own: dict[str, Any], loss: str | None) -> Given:
+    """A model's own defaults, less those that don't suit another loss."""
+    defaults, loss = dict(own), loss or own.get("loss")
+    if loss != "bce":
+        defaults.pop("smoothing", None)
+    if loss != defaults.get("loss") and defaults.get("margin", 0) <= 0:
+        defaults.pop("margin", None)  # an offset that suits only the model's own loss
+    if loss == "margin":
+        defaults.setdefault("margin", 1.0)
+    return flatten(defaults, "train.")
 
 
 def _known_keys(model: type[Model]) -> list[str]:
@@ -204,6 +208,9 @@ def _check_together(config: Config, model: type[Model]) -> None:
         ),
         "train.temperature=0 leaves softmax nothing to learn": config.train.loss == "softmax"
         and not config.train.temperature,
+        f"train.by_degree needs train.loss=softmax, not {config.train.loss}": (
+            config.train.by_degree and config.train.loss != "softmax"
+        ),
         "scratch must be a local folder": (config.scratch or "").startswith("s3://"),
         **{f"{key} is empty; give a path": value == "" for key, value in config.flat().items() if key in PATH_KEYS},
     }

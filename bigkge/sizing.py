@@ -14,6 +14,7 @@ from bigkge.models.relations import Relations
 from bigkge.storage.bucketing import BYTES_PER_TRIPLE
 from bigkge.storage.sharding import MAX_ENTITIES, MAX_SHARDS
 from bigkge.training.known import MAX_KEY
+from bigkge.training.pool_client import HANDS
 from bigkge.training.resident import slot_count
 from bigkge.training.schedule import group_count
 
@@ -47,6 +48,7 @@ class Workload:
     networks_here: bool  # whether the worker's own process holds those
     step_bytes: int
     context: int  # neighbours for each entity
+    sampler_bytes: int = 0  # for each resident entity
     hub: int = 0  # how many more triples the fullest shard is in than the mean one
 
     @staticmethod
@@ -59,7 +61,7 @@ class Workload:
         network, width = 0, dim
         if isinstance(model, ParamE):
             network, width = sum(rows * columns for rows, columns in model.network.shapes), dim + model.network.width
-            chunks = 1
+            chunks = min(chunks, HANDS)
         elif model.by_relation:
             chunks = min(max(chunks, len(relations)), -(-batch // 8))
         rows = 2 * (batch + chunks * negatives) * (1 + model.neighbours)
@@ -69,7 +71,9 @@ class Workload:
         parameters = 4 * sum(map(torch.numel, model.state_dict().values()))
         workers = config.workers or 0
         sizes = parameters, 4 * network * model.relations, not (workers and config.pool), 4 * floats
-        return Workload(entities, len(relations), triples, dim, workers, *sizes, model.neighbours)
+        return Workload(
+            entities, len(relations), triples, dim, workers, *sizes, model.neighbours, 40 * bool(train.by_degree)
+        )
 
     @property
     def table_bytes(self) -> int:
@@ -87,7 +91,7 @@ class Workload:
         known = self.triples * share**2 + self.hub * share
         # Each resident entity and each triple among them is indexed, for this visit and, if there is one, the next.
         index = 44 * resident * rows + 52 * known if resident >= shards else 76 * resident * rows + 80 * known
-        return int(self.fixed_bytes + self.step_bytes + table + index)
+        return int(self.fixed_bytes + self.step_bytes + table + index + self.sampler_bytes * resident * rows)
 
     def evaluation_bytes(self, shards: int) -> int:
         rows = -(-self.entities // shards)

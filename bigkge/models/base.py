@@ -21,6 +21,11 @@ AS_BOOL = BeforeValidator(TypeAdapter(bool).validate_python)  # lets a setting t
 Inherited = dict[str, tuple[Tensor, Tensor]]
 
 
+def rounded(rate: float) -> float:
+    """To two digits, for a default that is worked out and then shown in a config."""
+    return float(f"{rate:.2g}")
+
+
 class ModelSettings(BaseModel):
     """The config keys under `model`. A model adds its own in a subclass."""
 
@@ -76,6 +81,11 @@ class Model(nn.Module, ABC):
         self.dim = settings.dim
         self.relations = len(relations)
         self.comparator = Dot()
+
+    @classmethod
+    def defaults_for(cls, settings: Any) -> dict[str, Any]:
+        """`defaults`, with those that depend on the model's own settings."""
+        return cls.defaults
 
     @abstractmethod
     def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:

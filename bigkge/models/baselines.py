@@ -7,12 +7,12 @@ from pydantic import Field
 from torch import Tensor
 
 from bigkge.models import kernels
-from bigkge.models.base import Model, ModelSettings, Query, Side
+from bigkge.models.base import Model, ModelSettings, Query, Side, rounded
 from bigkge.models.comparators import L1, L2
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS
 from bigkge.models.relations import Relations
 
-BILINEAR_DEFAULTS = {"loss": "softmax", "rate": 0.1, "relation_rate": 0.1, "n3": 0.02}
+BILINEAR_DEFAULTS = {"loss": "softmax", "rate": 0.3, "relation_rate": 0.3, "n3": 0.04}
 
 
 class TransESettings(ModelSettings):
@@ -23,19 +23,19 @@ class TransE(Model):
     """`−‖h + r − t‖`, in L1 or L2 (Bordes et al., NeurIPS 2013)."""
 
     Settings: ClassVar[type[ModelSettings]] = TransESettings
-    defaults: ClassVar[dict[str, Any]] = {
-        "loss": "adversarial",
-        "margin": 6.0,
-        "rate": 0.05,
-        "relation_rate": 0.02,
-        "weights": "frequency",
-    }
+    defaults: ClassVar[dict[str, Any]] = {"loss": "adversarial", "margin": 6.0, "weights": "frequency"}
 
     def __init__(self, settings: TransESettings, relations: Relations) -> None:
         super().__init__(settings, relations)
         self.comparator = L1() if settings.norm == 1 else L2()
         self.operator = DYNAMIC_OPERATORS.get_class("translation")(self.dim, self.relations)
         self.initialise(self.operator.translations)
+
+    @classmethod
+    def defaults_for(cls, settings: Any) -> dict[str, Any]:
+        """An L1 distance grows as d times the entries, and an L2 distance as √d times."""
+        rate = 12 / settings.dim if settings.norm == 1 else 4 / settings.dim**0.5
+        return {"rate": rounded(rate), "relation_rate": rounded(0.4 * rate)} | cls.defaults
 
     def default_scale(self) -> float:
         return min(8 / self.dim, self.dim**-0.5)

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.fft import irfft, rfft
+from torch.fft import irfft
 
 from bigkge.models import kernels
 from bigkge.models.base import Model, ModelSettings, Query, Side
+from bigkge.models.baselines import BILINEAR_DEFAULTS
+from bigkge.models.kernels import rfft
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
 
@@ -51,7 +53,7 @@ class HolE(Model):
     """
 
     Settings = HolESettings
-    defaults: ClassVar[dict[str, Any]] = {"loss": "softmax", "rate": 0.1, "relation_rate": 0.1, "n3": 0.02}
+    defaults: ClassVar[dict[str, Any]] = BILINEAR_DEFAULTS
     settings: HolESettings
 
     def __init__(self, settings: HolESettings, relations: Relations) -> None:

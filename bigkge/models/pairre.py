@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bigkge.models import kernels
-from bigkge.models.base import OTHER, Model, ModelSettings, Query, Side
+from bigkge.models.base import OTHER, Model, ModelSettings, Query, Side, rounded
 from bigkge.models.comparators import L1
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
@@ -57,13 +57,7 @@ class PairRE(Model):
     """`−‖ĥ∘rH − t̂∘rT‖₁`, where `ĥ` and `t̂` have unit length."""
 
     Settings = PairRESettings
-    defaults: ClassVar[dict[str, Any]] = {
-        "loss": "adversarial",
-        "margin": 6.0,
-        "rate": 0.05,
-        "relation_rate": 0.02,
-        "weights": "frequency",
-    }
+    defaults: ClassVar[dict[str, Any]] = {"loss": "adversarial", "margin": 6.0, "weights": "frequency"}
     comparator: L1
 
     def __init__(self, settings: PairRESettings, relations: Relations) -> None:
@@ -74,8 +68,16 @@ class PairRE(Model):
             self.initialise(parameter)
         self.rules = Subrelations(self.dim, relations.implies) if (relations.implies >= 0).any() else None
 
+    # A distance grows as √d times the relations' entries, so those must be smaller by as much to meet the same margin.
+    @classmethod
+    def defaults_for(cls, settings: Any) -> dict[str, Any]:
+        return cls.defaults | {
+            "rate": rounded(0.8 / settings.dim**0.5),
+            "relation_rate": rounded(0.48 / settings.dim**0.5),
+        }
+
     def default_scale(self) -> float:
-        return 8 / self.dim
+        return 0.5 / self.dim**0.5
 
     def embed(self, entities: Tensor) -> Tensor:
         return kernels.unit_length(entities)

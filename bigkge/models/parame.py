@@ -76,7 +76,7 @@ class ParamESettings(ModelSettings):
     network: Literal["gate", "mlp", "cnn"] = "gate"
     hidden: int | None = Field(None, ge=1, le=1 << 14)
     input_dropout: float = Field(0.1, ge=0, lt=1)
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(0.3, ge=0, lt=1)
 
 
 class ParamE(Model):
@@ -90,9 +90,8 @@ class ParamE(Model):
         "loss": "bce",
         "smoothing": 0.1,
         "margin": -6.0,  # scores start near 0, and nearly every candidate is false
-        "rate": 0.2,
-        "relation_rate": 0.005,
-        "negatives": 1024,
+        "rate": 0.4,
+        "negatives": 512,
         "chunk_size": 128,
     }
     settings: ParamESettings
@@ -102,6 +101,10 @@ class ParamE(Model):
         super().__init__(settings, relations)
         self.network = NETWORKS[settings.network](self.dim, settings.hidden)
         self.projection = nn.Linear(self.network.width, self.dim)
+
+    @classmethod
+    def defaults_for(cls, settings: Any) -> dict[str, Any]:
+        return cls.defaults | {"relation_rate": 0.005 if settings.network == "gate" else 0.001}
 
     @property
     def by_relation(self) -> bool:

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bigkge.models import kernels
-from bigkge.models.base import Model, ModelSettings, Query, Side
+from bigkge.models.base import Model, ModelSettings, Query, Side, rounded
 from bigkge.models.comparators import BlockL2
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
@@ -38,7 +38,6 @@ class Rot3DE(Model):
     defaults: ClassVar[dict[str, Any]] = {
         "loss": "adversarial",
         "margin": 6.0,
-        "rate": 0.05,
         "relation_rate": 0.2,
         "weights": "frequency",
     }
@@ -48,6 +47,11 @@ class Rot3DE(Model):
         self.comparator = BlockL2()
         self.operator = RotationOperator(self.dim, self.relations)
         nn.init.normal_(self.operator.quaternions, std=0.5)
+
+    @classmethod
+    def defaults_for(cls, settings: Any) -> dict[str, Any]:
+        """A distance grows as d times the entries, so those must be smaller by as much to meet the same margin."""
+        return cls.defaults | {"rate": rounded(12 / settings.dim)}
 
     def default_scale(self) -> float:
         return 8 / self.dim

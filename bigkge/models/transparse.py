@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from bigkge.models.base import OTHER, Inherited, Model, Query, Side, TwoStageSettings
+from bigkge.models.base import OTHER, Inherited, Model, Query, Side, TwoStageSettings, rounded
 from bigkge.models.baselines import TransE, TransESettings
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
@@ -83,6 +83,7 @@ class TranSparseSettings(TransESettings, TwoStageSettings):
     matrices: Literal["share", "separate"] = "separate"
     pattern: Literal["structured", "unstructured"] = "structured"
     min_sparsity: float = Field(0.7, ge=0, le=1)
+    second_stage_rate: float = Field(0.3, gt=0)
 
 
 class TranSparse(TransE):
@@ -90,12 +91,10 @@ class TranSparse(TransE):
 
     Settings = TranSparseSettings
     defaults: ClassVar[dict[str, Any]] = {
-        "loss": "margin",
-        "margin": 2.0,
+        "loss": "adversarial",
         "rate": 0.1,
         "relation_rate": 0.05,
         "weights": "bern",
-        "negatives": 64,
     }
     stages = ("transe", "transparse")
 
@@ -108,6 +107,13 @@ class TranSparse(TransE):
         for role, count in counts.items():
             free = free_entries(count, largest, settings.min_sparsity, self.dim)
             self.sparse[role] = SparseMatrixOperator(self.dim, self.relations, free, settings.pattern == "structured")
+
+    @classmethod
+    def defaults_for(cls, settings: Any) -> dict[str, Any]:
+        """Within the unit ball an L1 distance can reach 2√d, and an L2 distance only 2."""
+        if settings.norm == 1:
+            return cls.defaults | {"margin": rounded(0.6 * settings.dim**0.5)}
+        return cls.defaults | {"loss": "softmax", "temperature": 10.0, "margin": 1.0}
 
     def sparse_operator(self, role: str) -> SparseMatrixOperator:
         operator = self.sparse[role if role in self.sparse else "shared"]

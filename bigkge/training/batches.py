@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bigkge.models.base import SIDES, Side
+from bigkge.models.base import OTHER, SIDES, Side
 from bigkge.models.relations import Relations
 from bigkge.storage.bucketing import COUNT, HEAD, RELATION, TAIL
 from bigkge.storage.buckets import Buckets
 from bigkge.training.known import KnownAnswers
+from bigkge.training.negatives import Wheel, draw_negatives
 from bigkge.training.schedule import Visit
 from bigkge.training.settings import TrainSettings
 
@@ -54,6 +55,7 @@ class Batch:
     relation: Tensor  # (chunks, triples)
     weights: dict[Side, Tensor]  # (chunks, triples); 0 where a chunk is padded
     negatives: dict[Side, Tensor]  # (chunks, negatives)
+    log_chances: dict[Side, Tensor] | None = None  # (chunks, negatives) of being drawn, where that goes by degree
 
 
 def _runs(order: np.ndarray, counts: np.ndarray, size: int) -> np.ndarray:
@@ -75,14 +77,6 @@ def deal_chunks(relation: np.ndarray, size: int, by_relation: bool, random: np.r
     size = min(sizes, key=lambda size: (-(-counts // size)).sum() * (size + CHUNK_OVERHEAD))
     chunks = _runs(order[relation[order].argsort(kind="stable")], counts, size)
     return chunks[random.permutation(len(chunks))]
-
-
-def draw_negatives(entities: int, count: int, chunks: int, generator: torch.Generator) -> Tensor:
-    """Distinct entities, each as likely as any other: one from each of `count` equal stretches, turned at random."""
-    count, device = min(count, entities), generator.device
-    bounds = torch.arange(count + 1, device=device) * entities // count
-    draws = torch.randint(1 << 40, (chunks, count + 1), generator=generator, device=device)
-    return (bounds[:-1] + draws[:, 1:] % bounds.diff() + draws[:, :1]) % entities
 
 
 class Batches:
@@ -110,6 +104,10 @@ class Batches:
         self._mean_frequency_weight = float(_frequency_weight(sample).mean())
         head_share = relations.tails_per_head / (relations.tails_per_head + relations.heads_per_tail)
         self._bern = torch.from_numpy(2 * head_share).float().to(device)
+        self._wheels = [
+            Wheel.of(edges.known[OTHER[side]].starts.diff(), settings.by_degree, settings.negatives)
+            for side in (SIDES if settings.by_degree and len(edges.trained) else ())
+        ]
 
     def __len__(self) -> int:
         return -(-len(self._chunks) // self._per_step)
@@ -119,13 +117,17 @@ class Batches:
         for slab in self._chunks.split(self._per_step * max(1, SLAB_CELLS // cells)) if len(self) else ():
             edges = self._edges[torch.where(slab < 0, ~slab, slab)].permute(2, 0, 1).contiguous().long()
             weights = self._weights(edges, (slab >= 0).float())
-            negatives = [
-                draw_negatives(self._entities, self._settings.negatives, len(slab), self.generator) for _ in SIDES
-            ]
-            columns = edges[TAIL], edges[HEAD], edges[RELATION], *weights, *negatives
-            for step in zip(*(column.split(self._per_step) for column in columns), strict=True):
-                by_side = (dict(zip(SIDES, step[first : first + 2], strict=True)) for first in (0, 3, 5))
-                yield Batch(next(by_side), step[2], *by_side)
+            columns = edges[RELATION], edges[TAIL], edges[HEAD], *weights, *self._negatives(len(slab))
+            for relation, *step in zip(*(column.split(self._per_step) for column in columns), strict=True):
+                by_side = (dict(zip(SIDES, pair, strict=True)) for pair in zip(step[::2], step[1::2], strict=True))
+                yield Batch(next(by_side), relation, *by_side)
+
+    def _negatives(self, chunks: int) -> list[Tensor]:
+        """For the tail side and the head side; then the logs of their chances, unless the draw is even."""
+        if not self._wheels:
+            return [draw_negatives(self._entities, self._settings.negatives, chunks, self.generator) for _ in SIDES]
+        drawn, log_chances = zip(*(wheel.draw(chunks, self.generator) for wheel in self._wheels), strict=True)
+        return [*drawn, *log_chances]
 
     def _weights(self, edges: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """For the tail side and the head side."""

@@ -39,7 +39,12 @@ class Objective:
             negatives = batch.negatives[side]
             positive = model.match_pairs(query, encoded[side])
             negative = model.match(query, self._encode(model.embed(self.entities[negatives]), negatives, side))
-            masked = self.known[side].mask(batch.entities[OTHER[side]], batch.relation, negatives)
+            if batch.log_chances:  # each negative stands for 1/chance entities in the softmax
+                negative = negative - batch.log_chances[side].unsqueeze(1) / settings.temperature
+            if settings.mask:
+                masked = self.known[side].mask(batch.entities[OTHER[side]], batch.relation, negatives)
+            else:
+                masked = batch.entities[side].unsqueeze(2) == negatives.unsqueeze(1)
             terms.append(loss(*(tensor.flatten(0, 1) for tensor in (positive, negative, masked, batch.weights[side]))))
         if settings.n3 or settings.l2 or settings.relation_prediction:
             terms.append(self._side_terms(batch, plain).mul(batch.weights["head"] + batch.weights["tail"]).sum())

@@ -16,6 +16,7 @@ from bigkge.training.resident import ResidentShards
 
 # Sends a request to one owner, and gives a function that waits for the reply.
 Send = Callable[[Request], Callable[[], Reply]]
+HANDS = 8  # sets of negatives in a step, at most
 DRAIN = 3  # after the last anchors: a message while they are scored, one for their gradients, one for the projection's
 
 
@@ -89,17 +90,27 @@ class PoolClient:
 
     @staticmethod
     def _as_step(flight: InFlight) -> Step:
-        """Once its queries exist, a batch is one chunk: all its triples share their negatives."""
+        """Once its queries exist, a batch is dealt into new chunks that each hold some of every relation's triples.
+
+        A relation then meets several sets of negatives in a step, and not one, for the same arithmetic.
+        """
         batch = flight.batch
         assert flight.queries is not None
-        merged = Batch(
-            {side: batch.entities[side].view(1, -1) for side in SIDES},
-            batch.relation.view(1, -1),
-            {side: batch.weights[side].view(1, -1) for side in SIDES},
-            {side: batch.negatives[side][:1] for side in SIDES},
+        chunks, triples = batch.relation.shape
+        hands = max(count for count in range(1, min(chunks, HANDS) + 1) if triples % count == 0)
+
+        def deal(tensor: Tensor) -> Tensor:
+            return tensor.unflatten(1, (hands, -1)).transpose(0, 1).flatten(1, 2)
+
+        dealt = Batch(
+            {side: deal(batch.entities[side]) for side in SIDES},
+            deal(batch.relation),
+            {side: deal(batch.weights[side]) for side in SIDES},
+            {side: batch.negatives[side][:hands] for side in SIDES},
+            batch.log_chances and {side: batch.log_chances[side][:hands] for side in SIDES},
         )
-        vectors = flight.queries.view(len(SIDES), 1, -1, flight.queries.shape[-1]).unbind()
-        return merged, {side: Query(vector, "tail") for side, vector in zip(SIDES, vectors, strict=True)}
+        vectors = flight.queries.chunk(len(SIDES))
+        return dealt, {side: Query(deal(vector), "tail") for side, vector in zip(SIDES, vectors, strict=True)}
 
 
 def _assemble(flight: InFlight, parts: Sequence[np.ndarray | None]) -> Tensor:

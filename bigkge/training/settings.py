@@ -24,6 +24,8 @@ class TrainSettings(BaseModel):
     batch_size: int = Field(1024, ge=1, le=1 << 24)
     chunk_size: int = Field(256, ge=1, le=1 << 24)
     negatives: int = Field(256, ge=1)
+    by_degree: float = Field(0.0, ge=0, lt=1)
+    mask: bool = True
     loss: Literal["adversarial", "softmax", "margin", "logistic", "bce"] = "softmax"
     margin: float = 0.0
     temperature: float = Field(1.0, ge=0)

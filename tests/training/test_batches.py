@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigkge.models.relations import Relations
-from bigkge.training.batches import Batches, VisitEdges, draw_negatives
+from bigkge.training.batches import Batches, VisitEdges
 from bigkge.training.known import KnownAnswers
+from bigkge.training.negatives import Wheel, draw_negatives
 from bigkge.training.schedule import plan_epoch
 from bigkge.training.settings import TrainSettings
 from tests.storage.bucketed import RELATIONS, bucket, random_splits
@@ -108,3 +109,23 @@ def test_frequent_pairs_weigh_less_and_weights_average_one(tmp_path):
     heads, tails = Counter(triple[:2] for triple in TRAIN), Counter(triple[1:] for triple in TRAIN)
     expected = np.array([(3 + heads[triple[:2]] + 3 + tails[triple[1:]]) ** -0.5 for triple in TRAIN])
     np.testing.assert_allclose([weights[triple] for triple in TRAIN], expected / expected.mean(), rtol=1e-5)
+
+
+@quick
+@given(st.lists(st.integers(0, 3) | st.integers(0, 10**6), min_size=1, max_size=40), st.integers(1, 45))
+def test_negatives_by_degree_are_distinct_and_come_as_often_as_their_stated_chance(degrees, count):
+    drawn, log_chances = Wheel.of(torch.tensor(degrees), 0.5, count).draw(4000, torch.Generator().manual_seed(0))
+    assert drawn.shape == (4000, min(count, len(degrees)))
+    assert (drawn.sort().values.diff() > 0).all()
+    times = drawn.flatten().bincount()
+    assert (times > 0).sum() == len(degrees)
+    expected = 4000 * log_chances.exp()
+    assert ((times[drawn] - expected).abs() < 5 * expected.sqrt()).all()
+
+
+def test_by_degree_divides_its_share_of_the_chances_by_each_sides_own_degrees(tmp_path):
+    for batch, _, ids in epoch(tmp_path, 2, 2, negatives=2, by_degree=0.75):
+        for side, column in (("head", 0), ("tail", 2)):
+            degrees = np.bincount(SPLITS["train"][:, column], minlength=len(ids))[ids[batch.negatives[side]]]
+            expected = 2 * (0.75 * degrees / len(TRAIN) + 0.25 / len(ids))
+            np.testing.assert_allclose(batch.log_chances[side].exp(), expected, rtol=1e-3)

@@ -51,6 +51,25 @@ def test_the_loss_is_its_formula_over_both_sides_without_training_triples(train,
     assert reported == pytest.approx(np.mean(expected), rel=1e-4)
 
 
+@pytest.mark.parametrize("by_degree", [0, 0.5])
+def test_without_the_mask_softmax_is_the_cross_entropy_over_all_entities(train, small, by_degree):
+    settings = {"model.name": "complex", "train.mask": False, "train.by_degree": by_degree}
+    start, reported = start_and_first_loss(train, small, settings)
+    triples, expected = triples_of(small, "train"), []
+    for side in SIDES:
+        true = start.score(*zip(*triples, strict=True), side=side)
+        expected.append(logsumexp(rival_scores(start, triples, side, names_of(small)), axis=1) - true)
+    assert reported == pytest.approx(np.mean(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize("model", ["complex", "parame"])
+def test_a_few_negatives_by_degree_estimate_the_softmax_over_all(train, small, model):
+    settings = {"model.name": model, "train.loss": "softmax", "train.temperature": 0.5}
+    sampled = settings | {"train.by_degree": 0.3, "train.negatives": 30}
+    whole, estimate = (start_and_first_loss(train, small, given)[1] for given in (settings, sampled))
+    assert estimate == pytest.approx(whole, rel=0.03)
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("model", ["rot3de", "parame"])
 def test_every_loss_falls(train, model, loss):

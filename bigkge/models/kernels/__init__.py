@@ -1,6 +1,7 @@
 """Fused, differentiable kernels: numba on the CPU, Triton on CUDA, and plain torch for everything else."""
 
 from bigkge.models.kernels.all_pairs import block_l2_scores, dot_scores, l1_scores
+from bigkge.models.kernels.fourier import rfft
 from bigkge.models.kernels.launch import use_threads
 from bigkge.models.kernels.pairs import block_l2_pair_scores, dot_pair_scores, l1_pair_scores
 from bigkge.models.kernels.rotation import rotate
@@ -15,6 +16,7 @@ __all__ = [
     "dot_scores",
     "l1_pair_scores",
     "l1_scores",
+    "rfft",
     "rotate",
     "unit_length",
     "use_threads",

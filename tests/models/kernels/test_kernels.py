@@ -216,3 +216,9 @@ def test_mismatched_shapes_are_refused():
         kernels.rotate(*randn((2, 6), (2, 6)))
     with pytest.raises(ValueError, match="expected"):
         kernels.complex_product(*randn((2, 6), (2, 3), (2, 2)))
+
+
+@pytest.mark.parametrize("dim", [1, 2, 7, 16])
+def test_the_real_fft_has_torchs_values_and_gradients(dim):
+    ours, theirs = (lambda x, rfft=rfft: torch.view_as_real(rfft(x)) for rfft in (kernels.rfft, torch.fft.rfft))
+    assert_agree(ours, theirs, randn((2, 3, dim)))

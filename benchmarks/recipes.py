@@ -1,0 +1,150 @@
+"""Runs recipes by name, or all, and writes their rows in docs/accuracy.md. Exits with 1 if one misses its floor."""
+
+import argparse
+import fcntl
+import logging
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import bigkge
+from bigkge.crews import usable_cores
+from bigkge.data.tables import read_triples
+from bigkge.inference.classification import average_precision
+
+PAGE = Path(__file__).parent.parent / "docs" / "accuracy.md"
+HEADER = (
+    "| Recipe | Measure | Ours | Floor | Published | d | Epochs | Minutes | Threads | Seed | Ties |\n"
+    "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n"
+)
+REGIONS = ("africa", "americas", "asia", "europe", "oceania")
+
+
+@dataclass(frozen=True)
+class Row:
+    recipe: str
+    graph: str
+    measure: str
+    floor: float | str | None = None  # a figure, or the row that this one must not fall below
+    published: str = ""
+    variant: str = ""  # a key=value on top of the recipe
+    seeds: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.recipe} {self.variant}".strip()
+
+
+ROWS = (
+    Row("pairre-fb15k-237", "fb15k-237", "MRR", 0.33, ".351"),
+    Row("pairre-sports", "sports", "MRR", variant="model.rules=null", seeds=5),
+    Row("pairre-sports", "sports", "MRR", "pairre-sports model.rules=null", seeds=5),
+    Row("hole-wn18", "wn18", "MRR", 0.938, ".938"),
+    Row("hole-fb15k", "fb15k", "MRR", 0.70, ".524"),
+    Row("hole-fb15k-237", "fb15k-237", "MRR", 0.35),
+    Row("hole-countries-s1", "countries-s1", "AUC-PR", 0.95),
+    Row("hole-countries-s2", "countries-s2", "AUC-PR"),
+    Row("hole-countries-s3", "countries-s3", "AUC-PR"),
+    Row("rot3de-wn18rr", "wn18rr", "MRR", 0.46, "above .477"),
+    Row("gcrot3de-wn18rr", "wn18rr", "MRR", "rot3de-wn18rr", "+.003"),
+    Row("rot3de-fb15k-237", "fb15k-237", "MRR", 0.32, "above .337"),
+    Row("gcrot3de-fb15k-237", "fb15k-237", "MRR", "rot3de-fb15k-237", "+.007"),
+    Row("transparse-wn18", "wn18", "Hits@10", 0.93, ".939"),
+    Row("transparse-fb15k", "fb15k", "Hits@10", 0.75, ".799"),
+    Row("transparse-wn11", "wn11", "Accuracy", 0.85, ".868"),
+    Row("transparse-fb13", "fb13", "Accuracy", 0.86, ".882"),
+    Row("parame-fb15k-237", "fb15k-237", "MRR", 0.30, ".399"),
+    Row("parame-mlp-fb15k-237", "fb15k-237", "MRR"),
+    Row("parame-cnn-fb15k-237", "fb15k-237", "MRR"),
+)
+
+
+def regions_auc_pr(run: bigkge.Run, source: Path, split: str) -> float:
+    """The Countries task: each of a split's countries against the five regions."""
+    held_out = pa.concat_tables(read_triples(next(source.glob(f"{split}.*")))).to_pylist()
+    true = {(triple["head"], triple["tail"]) for triple in held_out}
+    pairs = [(country, region) for country in sorted({country for country, _ in true}) for region in REGIONS]
+    countries, regions = zip(*pairs, strict=True)
+    scores = run.score(countries, [held_out[0]["relation"]] * len(pairs), regions)
+    return average_precision(scores, np.array([pair in true for pair in pairs]))
+
+
+def run_once(row: Row, seed: int, data: Path, out: Path, threads: int | None) -> dict[str, Any]:
+    source, folder = data / row.graph, out / f"{row.name.replace(' ', '-')}-{seed}"
+    settings = {"data": source, "out": folder, "seed": seed, "workers": 0, "threads": threads, "eval.split": "test"}
+    if row.graph == "sports":
+        settings["model.rules"] = source / "rules" / "subrelations.txt"
+    if row.variant:
+        key, value = row.variant.split("=")
+        settings[key] = None if value == "null" else value
+    ranks = bigkge.train(row.recipe, **settings)
+    run = bigkge.load(folder)
+    figure = {
+        "MRR": lambda: ranks["mrr"],
+        "Hits@10": lambda: ranks["hits@10"],
+        "Accuracy": lambda: run.evaluate(classify=True)["accuracy"],
+        "AUC-PR": lambda: regions_auc_pr(run, source, "test"),
+    }[row.measure]()
+    minutes = sum(epoch["seconds"] for epoch in run.history) / 60
+    return {"figure": figure, "minutes": minutes, "ties": ranks["queries_with_ties"], "config": run.config}
+
+
+def cells_of(row: Row, runs: list[dict[str, Any]], threads: int) -> list[str]:
+    """With several seeds, the figure and the minutes are means."""
+    config = runs[0]["config"]
+    floor = f"{row.floor:g}".lstrip("0") if isinstance(row.floor, float) else "the row above" if row.floor else ""
+    return [
+        *(f"`{row.name}`", row.measure, f"{mean(run['figure'] for run in runs):.4f}".lstrip("0"), floor, row.published),
+        *map(str, (config["model"]["dim"], config["train"]["epochs"])),
+        *(f"{mean(run['minutes'] for run in runs):.1f}", str(threads), "0" if row.seeds == 1 else f"0–{row.seeds - 1}"),
+        str(sum(run["ties"] for run in runs)),
+    ]
+
+
+def write_row(page: Path, cells: list[str]) -> dict[str, float]:
+    """Put a row in its place in the page's table, and give every row's figure. Several commands may do so at once."""
+    with page.open("r+", encoding="utf-8") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        before, rest = file.read().split(HEADER)
+        table, after = f"\n{rest}".split("\n\n", 1)
+        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines() if line]
+        by_name = {own[0].strip("`"): own for own in [*rows, cells]}
+        lines = [f"| {' | '.join(by_name[row.name])} |\n" for row in ROWS if row.name in by_name]
+        file.seek(0)
+        file.write(f"{before}{HEADER}{''.join(lines)}\n{after}")
+        file.truncate()
+    return {name: float(own[2]) for name, own in by_name.items()}
+
+
+def main() -> None:
+    recipes = list(dict.fromkeys(row.recipe for row in ROWS))
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Recipes: {', '.join(recipes)}")
+    parser.add_argument("names", nargs="*", metavar="RECIPE")
+    parser.add_argument("--data", type=Path, required=True, help="a folder with a folder of splits for each graph")
+    parser.add_argument("--out", type=Path, help="keep the runs here; the same command then resumes them")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(recipes):
+        parser.error(f"no recipe is called {unknown.pop()}")
+    logging.basicConfig(format="%(message)s")
+    missed = []
+    for row in (row for row in ROWS if row.recipe in (options.names or recipes)):
+        with TemporaryDirectory() as temporary:
+            out = options.out or Path(temporary)
+            runs = [run_once(row, seed, options.data, out, options.threads) for seed in range(row.seeds)]
+        cells = cells_of(row, runs, options.threads)
+        print(" | ".join(cells), flush=True)
+        figures = write_row(PAGE, cells)
+        floor = figures.get(row.floor) if isinstance(row.floor, str) else row.floor
+        missed += [row.name] * (figures[row.name] < (floor or 0))
+    sys.exit(f"below the floor: {', '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
