@@ -16,9 +16,7 @@ SIZE = f"model.dim={DIM} train.negatives={NEGATIVES}"
 TIMED = "train.epochs=4 eval.every=0 workers=0"
 # PyTorch-BigGraph has no regulariser, and shares its negatives across a whole batch.
 PLAIN_COMPLEX = f"model.name=complex {SIZE} train.loss=softmax train.n3=0 train.batch_size=2048 train.chunk_size=1024"
-QUICKEST = (
-    "model.name=pairre model.dim=256 train.rate=0.1 train.relation_rate=0.03 train.epochs=4 train.schedule=linear"
-)
+QUICKEST = "configs/complex-fb15k-237-quick.yaml"
 
 
 def _best_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -109,10 +107,11 @@ def time_to_mrr(bench: Bench) -> None:
 
 
 def two_workers(bench: Bench) -> None:
-    """Two Ray workers against one, with a thread each."""
+    """Two Ray workers against one, with a thread each. Each is the better of two turns."""
     settings = f"model.name=pairre {SIZE} {TIMED} threads=1 shards=16 resident=8 workers="
-    one, two = (bench.train(bench.graph(GRAPH), f"{settings}{workers}").rate() for workers in (1, 2))
-    bench.record("two workers, times one", two / one, floor=1.6, one=one, two=two)
+    rates = [bench.train(bench.graph(GRAPH), f"{settings}{workers} train.epochs=3").rate() for workers in (1, 2, 1, 2)]
+    one, two = max(rates[::2]), max(rates[1::2])
+    bench.record("two workers, times one", two / one, floor=1.6, one=one, two=two, turns=rates)
 
 
 def pool(bench: Bench) -> None:

@@ -85,7 +85,7 @@ def _epoch_seconds(config: Config, workload: Workload, shards: int, resident: in
     sample |= {"model.first_stage_epochs": 3} if stages == 2 else {}
     sample.pop("model.rules", None)
     train(sample)
-    epochs = np.reshape([record["seconds"] for record in Run(folder / "run").history[1:]], (stages, 2)).min(1)
+    epochs = np.reshape([record["seconds"] for record in Run(folder / "run").history[1:]], (stages, 2)).mean(1)
     write, sync, read = _seconds_per_byte(folder)
     stepping = np.maximum(epochs - (write + sync) * entities * (workload.dim + 1) * 4, epochs / 10) / triples
     groups = group_count(shards, resident)

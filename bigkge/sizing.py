@@ -19,8 +19,9 @@ from bigkge.training.resident import slot_count
 from bigkge.training.schedule import group_count
 
 MB = 10**6
-PROCESS_BYTES = 520 * MB  # Python with torch, numba and pyarrow loaded, and the kernels compiled
+PROCESS_BYTES = 560 * MB  # Python with torch, numba and pyarrow loaded, and the kernels compiled
 RAY_BYTES = 80 * MB
+SLACK = 1.15  # visits differ in size, and the allocator keeps some of what is freed
 SHARD_BYTES = 64 * MB  # the largest that is chosen by default
 GROUP_SHARDS = 4  # regrouping needs several shards in a group
 
@@ -91,7 +92,8 @@ class Workload:
         known = self.triples * share**2 + self.hub * share
         # Each resident entity and each triple among them is indexed, for this visit and, if there is one, the next.
         index = 44 * resident * rows + 52 * known if resident >= shards else 76 * resident * rows + 80 * known
-        return int(self.fixed_bytes + self.step_bytes + table + index + self.sampler_bytes * resident * rows)
+        index += self.sampler_bytes * resident * rows
+        return int(self.fixed_bytes + table + SLACK * (self.step_bytes + index))
 
     def evaluation_bytes(self, shards: int) -> int:
         rows = -(-self.entities // shards)

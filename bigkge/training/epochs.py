@@ -20,7 +20,9 @@ from bigkge.training.settings import Job, Phase, TrainSettings
 from bigkge.training.warm_start import WarmStart
 from bigkge.training.worker import Worker
 
-MERGE_BYTES_PER_TRIPLE = 512  # relations are merged as often as this much traffic allows, at most once a step
+# Relations are merged once the other workers have taken this many steps between them, if the traffic allows.
+UNSEEN_STEPS = 4
+MERGE_BYTES_PER_TRIPLE = 512
 
 
 class Observer:
@@ -106,7 +108,8 @@ class Driver:
         done = manifest.underway or Underway(resident=resident)
         stage, progress = stage_of(job.graph.settings, epoch, max(job.train.epochs, epoch + 1))
         phase = Phase(epoch, stage, rate_factor(job.train.schedule, progress), done.resident)
-        plan = plan_epoch(len(self.sizes), done.resident, self.crew.size("workers"), job.seed, epoch)
+        loads = self.sizes.sum(0) + self.sizes.sum(1)
+        plan = plan_epoch(len(loads), done.resident, self.crew.size("workers"), job.seed, epoch, loads)
         rounds, files = without(plan, done.visits), dict(enumerate(manifest.latest.shards))
 
         def status() -> tuple[int, float]:
@@ -141,10 +144,11 @@ class Driver:
         return manifest
 
     def _merges(self, round_: Round) -> int:
-        if self.crew.size("workers") == 1:
+        if not (others := self.crew.size("workers") - 1):
             return 1
         triples = max(visit.triples(self.sizes) for visit in round_ if visit)
-        between = max(self.job.train.batch_size, self.relation_bytes // MERGE_BYTES_PER_TRIPLE)
+        steps = max(1, UNSEEN_STEPS // others)
+        between = max(steps * self.job.train.batch_size, self.relation_bytes // MERGE_BYTES_PER_TRIPLE)
         return max(1, -(-triples // between))
 
     def record_validation(self, manifest: Manifest, metrics: dict[str, Any], protocol: str) -> Manifest:

@@ -1,4 +1,4 @@
-"""Which shards meet, when, and on which worker. Plain data, derived from the seed and the epoch."""
+"""Which shards meet, when, and on which worker. Plain data, derived from the seed, the epoch and the buckets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 Group = tuple[int, ...]
+DEALS = 8
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,23 @@ def _tournament(players: int) -> list[list[tuple[int, int]]]:
     ]
 
 
-def plan_epoch(shards: int, resident: int, workers: int, seed: int, epoch: int) -> list[Round]:
-    """Deal the shards into groups anew, and order the visits. The visits themselves don't depend on `workers`."""
+def _deal(loads: np.ndarray, groups: int, random: np.random.Generator) -> list[np.ndarray]:
+    """The most even of a few random deals, since a round lasts as long as its largest visit."""
+    deals = (np.array_split(random.permutation(len(loads)), groups) for _ in range(DEALS))
+    return min(deals, key=lambda deal: sum(int(loads[group].sum()) ** 2 for group in deal))
+
+
+def plan_epoch(
+    shards: int, resident: int, workers: int, seed: int, epoch: int, loads: np.ndarray | None = None
+) -> list[Round]:
+    """Deal the shards into groups anew, and order the visits. The visits themselves don't depend on `workers`.
+
+    `loads` is how many triples each shard is in.
+    """
     count = group_count(shards, resident)
     if count == 1:
         return [(Visit(0, (tuple(range(shards)),), (0,), 1), *[None] * (workers - 1))]
-    dealt = np.array_split(np.random.default_rng([seed, epoch]).permutation(shards), count)
+    dealt = _deal(np.ones(shards) if loads is None else loads, count, np.random.default_rng([seed, epoch]))
     groups = [tuple(sorted(group.tolist())) for group in dealt]
     met, days = [0] * count, []
     for day in _tournament(count):

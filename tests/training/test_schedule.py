@@ -88,3 +88,13 @@ def test_one_worker_mostly_keeps_a_group_and_enough_shards_keep_all_busy():
     alone = visits(plan_epoch(32, 8, 1, 0, 0))
     assert np.mean([bool(set(first.groups) & set(second.groups)) for first, second in pairwise(alone)]) > 0.8
     assert all(all(round_) for round_ in plan_epoch(32, 8, 4, 0, 0))
+
+
+def test_groups_are_more_even_when_the_shards_loads_are_known():
+    loads = np.random.default_rng(0).integers(100, size=16)
+
+    def spread(known):
+        plans = (plan_epoch(16, 8, 2, 0, epoch, known) for epoch in range(20))
+        return np.mean([np.std([loads[list(g)].sum() for visit in plan[0] for g in visit.groups]) for plan in plans])
+
+    assert spread(loads) < 0.6 * spread(None)
