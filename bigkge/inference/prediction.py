@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from bigkge.inference.scan import Filter, Questions, scan
-from bigkge.inference.scorer import Scorer, require_finite, vectors_of
-from bigkge.models.base import OTHER, Side
+from bigkge.inference.scorer import QUERY_BLOCK, Scorer, require_finite, vectors_of
+from bigkge.models.base import OTHER, Model, Side
 
 
 class Best:
@@ -56,7 +56,9 @@ def top_answers(
 ) -> dict[Side, tuple[np.ndarray, np.ndarray]]:
     """For each side's anchors and relations, the ids and scores of the best answers, from one pass."""
     vectors = vectors_of(scorer.alone, {OTHER[side]: anchors for side, (anchors, _) in asked.items()})
-    questions = [Questions.of(scorer, side, *asked[side], vectors[OTHER[side]]) for side in asked]
+    # A small matrix product takes less time than the bookkeeping around it. A model's own `match` may need more memory.
+    size = QUERY_BLOCK * (4 if type(scorer.model).match is Model.match else 1)
+    questions = [Questions.of(scorer, side, *asked[side], vectors[OTHER[side]], size) for side in asked]
     best = {side: Best(len(anchors), min(top, scorer.sharding.entities)) for side, (anchors, _) in asked.items()}
     for side, number, ids, scores in scan(scorer, questions, allowed):
         best[side.side].offer(side.blocks[number].indices, ids, scores)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bigkge.inference.context import COLUMN
-from bigkge.inference.scorer import Scorer, require_finite
+from bigkge.inference.scorer import QUERY_BLOCK, Scorer, require_finite
 from bigkge.models.base import OTHER, Query, Side
 from bigkge.storage.bucketing import RELATION
 from bigkge.storage.buckets import find_sorted
@@ -36,8 +36,16 @@ class Questions:
     blocks: list[Block]
 
     @staticmethod
-    def of(scorer: Scorer, side: Side, anchors: np.ndarray, relations: np.ndarray, vectors: np.ndarray) -> "Questions":
-        blocks = [Block(rows, scorer.query(vectors[rows], relations[rows], side)) for rows in scorer.blocks(relations)]
+    def of(
+        scorer: Scorer,
+        side: Side,
+        anchors: np.ndarray,
+        relations: np.ndarray,
+        vectors: np.ndarray,
+        size: int = QUERY_BLOCK,
+    ) -> "Questions":
+        chunks = scorer.blocks(relations, size)
+        blocks = [Block(rows, scorer.query(vectors[rows], relations[rows], side)) for rows in chunks]
         return Questions(side, anchors, relations, blocks)
 
 

@@ -1,0 +1,13 @@
+# HolE on WN18, with softmax, reciprocal relations and N3.
+data: data/wn18
+model:
+  name: hole
+  dim: 200
+train:
+  epochs: 15
+  negatives: 1024
+  chunk_size: 1024
+  rate: 0.3
+  relation_rate: 0.3
+  n3: 0.02
+  schedule: linear
