@@ -71,7 +71,9 @@ def warm_start(bench: Bench) -> None:
     settings = "model.name=pairre model.dim=128 workers=0 eval.every=3"
     earlier = bench.train(bench.work / "earlier", f"{settings} train.epochs=30", keep=True).folder
     cold = bench.train(bench.work / "grown", f"{settings} train.epochs=30").result["mrr"]
-    warm = bench.train(bench.work / "grown", f"{settings} train.epochs=10 train.schedule=linear init={earlier}").result["mrr"]
+    warm = bench.train(bench.work / "grown", f"{settings} train.epochs=10 train.schedule=linear init={earlier}").result[
+        "mrr"
+    ]
     bench.record(
         "MRR of 10 warm epochs less that of 30 cold",
         warm - cold,

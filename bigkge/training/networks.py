@@ -78,29 +78,37 @@ class NetworkOwner(Member):
         assert isinstance(self.relations.model, ParamE)
         return self.relations.model
 
-    def _keep(self, relation: int, flat: Tensor, state: Tensor) -> None:
-        self.networks[relation] = Network(flat.to(self.device), state.to(self.device), self.model.network.shapes)
+    def _allocate(self) -> None:
+        """One block for all the networks. Made one by one, they leave holes in the heap as large as themselves."""
+        shapes = self.model.network.shapes
+        values = torch.empty(len(self.mine), sum(rows * columns for rows, columns in shapes), device=self.device)
+        states = torch.zeros(len(self.mine), sum(rows for rows, _ in shapes), device=self.device)
+        self.networks = {
+            r: Network(flat, state, shapes) for r, flat, state in zip(self.mine, values, states, strict=True)
+        }
 
     def initialise(self, warm: WarmStart | None, resident: int) -> None:
         super().initialise(warm, resident)
+        self._allocate()
+        for relation, network in self.networks.items():
+            seed = np.random.default_rng([self.job.seed, relation]).integers(1 << 62)
+            weights = self.model.new_weights(torch.Generator().manual_seed(int(seed)))
+            network.flat.copy_(torch.cat([w.flatten() for w in weights]))
         if warm:
             self._read(warm.earlier, warm.relation_sources(self.model), warm.freeze)
-        for relation in self.mine:
-            if relation not in self.networks:
-                seed = np.random.default_rng([self.job.seed, relation]).integers(1 << 62)
-                weights = self.model.new_weights(torch.Generator().manual_seed(int(seed)))
-                self._keep(relation, torch.cat([w.flatten() for w in weights]), torch.zeros(sum(map(len, weights))))
 
     def restore(self, state: State) -> None:
         super().restore(state)
+        self._allocate()
         self._read(Snapshot(self.job.graph, state), np.arange(self.model.relations), freeze=None)
 
     def _read(self, snapshot: Snapshot, sources: np.ndarray, freeze: bool | None) -> None:
         read = snapshot.network_reader()
-        for relation in self.mine:
+        for relation, network in self.networks.items():
             if sources[relation] >= 0:
                 flat, state = (torch.from_numpy(read(sources[relation], group)) for group in ("networks", "optimiser"))
-                self._keep(relation, flat, state if freeze is None else frozen(state, freeze))
+                network.flat.copy_(flat)
+                network.state.copy_(state if freeze is None else frozen(state, freeze))
 
     def publish(self, files: Sequence[StoredFile]) -> Published:
         return Published(networks=[self.workspace.publish(self.workspace.write("networks", self._arrays()))])
