@@ -46,7 +46,7 @@ def test_rules_hold_for_every_pair_after_training(train, graph, tmp_path, varian
 @pytest.mark.parametrize("variant", ["transparse-share-unstructured-l2", "transparse-separate-structured-l1"])
 def test_transparse_trains_transe_then_only_its_free_entries_within_the_unit_ball(train, graph, tmp_path, variant):
     settings = settings_of(variant, tmp_path) | {"model.first_stage_epochs": 2, "eval.every": 0}
-    folder = train(settings | {"train.loss": "margin", "train.rate": 1, "train.relation_rate": 1}, **STREAMED)
+    folder = train(settings | {"train.rate": 5, "train.relation_rate": 50}, **STREAMED)  # steps that leave the ball
     before = bigkge.load(folder)._scorer.model
     run = bigkge.load(train(settings | {"train.epochs": 4}, out=folder))
     model, relations = run._scorer.model, torch.arange(5)
