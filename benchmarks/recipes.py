@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 import bigkge
+from bigkge.config import bundled_configs
 from bigkge.crews import usable_cores
 from bigkge.data.tables import read_triples
 from bigkge.inference.classification import average_precision
@@ -123,7 +124,9 @@ def write_row(page: Path, cells: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
-    recipes = list(dict.fromkeys(row.recipe for row in ROWS))
+    recipes = [
+        name for name in dict.fromkeys(row.recipe for row in ROWS) if (bundled_configs() / f"{name}.yaml").exists()
+    ]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Recipes: {', '.join(recipes)}")
     parser.add_argument("names", nargs="*", metavar="RECIPE")
     parser.add_argument("--data", type=Path, required=True, help="a folder with a folder of splits for each graph")
