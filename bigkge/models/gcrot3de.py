@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bigkge.models.base import AS_BOOL, OTHER, Neighbours, Query, Side, TwoStageSettings
+from bigkge.models.kernels import attend, linear
 from bigkge.models.relations import Relations
 from bigkge.models.rot3de import Rot3DE, Rot3DESettings
 
@@ -22,11 +23,9 @@ class Attention(nn.Module):
 
     def forward(self, entities: Tensor, context: Tensor, present: Tensor) -> Tensor:
         # W_K and W_V are linear, so they are applied once an entity and not once a neighbour.
-        probe = entities @ self.query.T @ self.key / math.sqrt(entities.shape[-1])  # (..., dim)
-        logits = (context @ probe.unsqueeze(-1)).squeeze(-1)  # (..., neighbours)
-        weights = logits.masked_fill(~present, torch.finfo(logits.dtype).min).softmax(-1)
-        attended = (weights.unsqueeze(-2) @ context).squeeze(-2)
-        return torch.where(present.any(-1, keepdim=True), attended, entities) @ self.value.T
+        probe = linear(entities, linear(self.key.T, self.query.T) / math.sqrt(entities.shape[-1]))  # (..., dim)
+        alone = ~present.any(-1, keepdim=True)
+        return linear(attend(probe, context, present).addcmul(entities, alone), self.value)
 
 
 class GCRot3DESettings(Rot3DESettings, TwoStageSettings):
@@ -83,4 +82,4 @@ def _mean_of_four(compare: Callable[[Tensor, Tensor], Tensor], query: Query, ent
         return compare(query.vector, entities)
     plain, context = entities.chunk(2, dim=-1)
     # A rotation keeps distances, so the first two are equal, and the anchor's context can be rotated instead.
-    return compare(query.vector, plain) / 2 + (compare(query.vector, context) + compare(query.extra, plain)) / 4
+    return (compare(query.vector, context) + compare(query.extra, plain)).add(compare(query.vector, plain), alpha=2) / 4

@@ -10,16 +10,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bigkge.models import kernels
 from bigkge.models.base import AS_BOOL, Model, ModelSettings, Query, Side
+from bigkge.models.kernels import linear
 from bigkge.models.relations import Relations
 
 Shape = tuple[int, int]  # every weight is a matrix; a bias has one row
-
-
-def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """(..., inputs) times (outputs, inputs)."""
-    return kernels.dot_scores(inputs.reshape(1, -1, inputs.shape[-1]), weight[None]).view(*inputs.shape[:-1], -1)
 
 
 class Gate:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bigkge.models.base import OTHER, Inherited, Model, Query, Side, TwoStageSettings, rounded
 from bigkge.models.baselines import TransE, TransESettings
+from bigkge.models.kernels import unit_length
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
 
@@ -21,8 +22,7 @@ def free_entries(counts: np.ndarray, largest: int, min_sparsity: float, dim: int
 
 def project(matrices: Tensor, vectors: Tensor) -> Tensor:
     """`M x`, scaled back into the unit ball: (..., dim, dim) and (..., vectors, dim)."""
-    projected = vectors @ matrices.transpose(-1, -2)
-    return projected / torch.linalg.vector_norm(projected, dim=-1, keepdim=True).clamp_min(1)
+    return unit_length(vectors @ matrices.mT, shortest=1)
 
 
 @DYNAMIC_OPERATORS.register_as("transparse")
@@ -57,12 +57,17 @@ class SparseMatrixOperator(AbstractDynamicOperator):
     def matrices(self, relation: Tensor) -> Tensor:
         """(...) gives (..., dim, dim)."""
         dim, relation = self.dim, relation.unsqueeze(-1)
-        rank = self.rank  # (dim²,), or (..., dim²) once shifted
-        if not self.structured:
-            rank = torch.where(rank < dim, rank, dim + (rank + self.shift[relation]) % max(dim * dim - dim, 1))
-        is_free = rank < self.free[relation]
+        free, every = self.free[relation], torch.arange(dim * dim, device=relation.device)
+        # Only the places that some relation here uses are visited, except on a GPU, where counting them is a wait.
+        rank = every[: int(free.max())] if free.is_cpu and free.numel() else every
+        is_free = rank < free
         places = self.start[relation] + rank * is_free
-        return (self.entries.gather(0, places.flatten()).view_as(places) * is_free).unflatten(-1, (dim, dim))
+        entries = self.entries.gather(0, places.flatten()).view_as(places) * is_free
+        if not self.structured:
+            unshifted = dim + (rank - 2 * dim - self.shift[relation]) % max(dim * dim - dim, 1)
+            rank = torch.where(rank < dim, rank, unshifted)
+        cells = torch.empty_like(every).scatter_(0, self.rank, every)[rank].expand_as(places)
+        return entries.new_zeros(*places.shape[:-1], dim * dim).scatter_(-1, cells, entries).unflatten(-1, (dim, dim))
 
     def forward(self, embeddings: Tensor, operator_idxs: Tensor) -> Tensor:
         return project(self.matrices(operator_idxs), embeddings.unsqueeze(-2)).squeeze(-2)

@@ -50,6 +50,11 @@ def dot_scores(query: Tensor, candidates: Tensor, bf16: bool = False) -> Tensor:
     return query @ candidates.mT
 
 
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """(..., inputs) times (outputs, inputs). A row's result does not depend on the rows beside it."""
+    return dot_scores(inputs.reshape(1, -1, inputs.shape[-1]), weight[None]).view(*inputs.shape[:-1], -1)
+
+
 def _check_shapes(query: Tensor, candidates: Tensor) -> None:
     if query.ndim != 3 or candidates.ndim != 3 or query.shape[::2] != candidates.shape[::2]:
         shapes = f"{tuple(query.shape)} and {tuple(candidates.shape)}"

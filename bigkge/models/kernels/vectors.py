@@ -10,12 +10,12 @@ from bigkge.models.kernels.rowwise import Rowwise
 from bigkge.models.kernels.tile_memory import load, load_tile, store
 from bigkge.models.kernels.tiles import LANES, fma, sqrt, sum_of, zeros
 
-SHORTEST = 1e-12
 
-
-def unit_length(x: Tensor) -> Tensor:
-    """`x / max(‖x‖, 1e-12)` along the last axis."""
-    return _UNIT_LENGTH(x) if fusable(x) else torch.nn.functional.normalize(x, dim=-1, eps=SHORTEST)
+def unit_length(x: Tensor, shortest: float = 1e-12) -> Tensor:
+    """`x / max(‖x‖, shortest)` along the last axis. With `shortest=1`, that only scales back into the unit ball."""
+    if fusable(x):
+        return _UNIT_LENGTH(x, options=(float(shortest),))
+    return torch.nn.functional.normalize(x, dim=-1, eps=shortest)
 
 
 def complex_product(vectors: Tensor, real: Tensor, imag: Tensor, conjugate: bool = False) -> Tensor:
@@ -45,20 +45,22 @@ def _row_dot(a: Array, b: Array, i: int) -> float:
 
 
 @Kernel
-def _unit_length(task: int, worker: int, step: int, x: Array, result: Array) -> None:
+def _unit_length(task: int, worker: int, step: int, shortest: float, x: Array, result: Array) -> None:
     for i in task_rows(task, step, x.shape[0]):
         length = math.sqrt(_row_dot(x, x, i))
-        inverse = 1.0 / (SHORTEST if length < SHORTEST else length)
+        inverse = 1.0 / (shortest if length < shortest else length)
         for k in range(0, x.shape[1], LANES):
             store(result, (i, k), load(x, (i, k)) * inverse)
 
 
 @Kernel
-def _unit_length_backward(task: int, worker: int, step: int, x: Array, grad: Array, x_grad: Array) -> None:
+def _unit_length_backward(
+    task: int, worker: int, step: int, shortest: float, x: Array, grad: Array, x_grad: Array
+) -> None:
     for i in task_rows(task, step, x.shape[0]):
         length = math.sqrt(_row_dot(x, x, i))
-        inverse = 1.0 / (SHORTEST if length < SHORTEST else length)
-        along = 0.0 if length < SHORTEST else _row_dot(x, grad, i) * inverse * inverse
+        inverse = 1.0 / (shortest if length < shortest else length)
+        along = 0.0 if length < shortest else _row_dot(x, grad, i) * inverse * inverse
         for k in range(0, x.shape[1], LANES):
             store(x_grad, (i, k), fma(load(x, (i, k)), -along, load(grad, (i, k))) * inverse)
 

@@ -83,6 +83,11 @@ ROWWISE = {  # each input's width is in units
     "rotate": (kernels.rotate, rotate, (3, 4)),
     "rotate_back": (lambda *x: kernels.rotate(*x, inverse=True), lambda *x: rotate(*x, True), (3, 4)),
     "unit_length": (kernels.unit_length, lambda x: x / x.norm(dim=-1, keepdim=True), (2,)),
+    "unit_ball": (
+        lambda x: kernels.unit_length(x, shortest=1),
+        lambda x: x / x.norm(dim=-1, keepdim=True).clamp_min(1),
+        (1,),
+    ),
     "complex": (kernels.complex_product, complex_product, (2, 1, 1)),
     "conjugate": (lambda *x: kernels.complex_product(*x, True), lambda *x: complex_product(*x, True), (2, 1, 1)),
     "cubed_moduli": (kernels.cubed_moduli, lambda a, b: torch.complex(a, b).abs().pow(3).sum(-1), (1, 1)),
@@ -222,3 +227,16 @@ def test_mismatched_shapes_are_refused():
 def test_the_real_fft_has_torchs_values_and_gradients(dim):
     ours, theirs = (lambda x, rfft=rfft: torch.view_as_real(rfft(x)) for rfft in (kernels.rfft, torch.fft.rfft))
     assert_agree(ours, theirs, randn((2, 3, dim)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (5, 8, 21), (2, 300, 3, 48)], ids=str)
+def test_attention_equals_a_softmax_over_those_present(shape):
+    *leading, count, dim = shape
+    present = randn((*leading, count))[0] > -0.5
+    present.view(-1, count)[1::4] = False
+
+    def one_by_one(probe, context):
+        rows = zip(probe.view(-1, dim), context.view(-1, count, dim), present.view(-1, count), strict=True)
+        return torch.stack([(own[here] @ p).softmax(0) @ own[here] for p, own, here in rows]).view_as(probe)
+
+    assert_agree(lambda *x: kernels.attend(*x, present), one_by_one, randn((*leading, dim), shape))
