@@ -15,29 +15,27 @@ from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
 
 
-def correlate(first: Tensor, second: Tensor) -> Tensor:
-    """`(a ⋆ b)ₖ = Σᵢ aᵢ b₍ᵢ₊ₖ₎`."""
-    return irfft(rfft(first).conj() * rfft(second), n=first.shape[-1])
-
-
-def convolve(first: Tensor, second: Tensor) -> Tensor:
-    return irfft(rfft(first) * rfft(second), n=first.shape[-1])
-
-
 @DYNAMIC_OPERATORS.register_as("hole")
 class HolEOperator(AbstractDynamicOperator):
-    """`r ⋆ t`, whose dot product with `h` is the score."""
+    """`(r ⋆ t)ₖ = Σᵢ rᵢ t₍ᵢ₊ₖ₎`, whose dot product with `h` is the score.
+
+    A relation is stored as its spectrum, `rfft(r)`. That saves transforms, and gives each frequency its own step size.
+    """
 
     def __init__(self, dim: int, num_operations: int) -> None:
         super().__init__(dim, num_operations)
-        self.vectors = nn.Parameter(torch.eye(1, dim).repeat(num_operations, 1))
+        self.real = nn.Parameter(torch.ones(num_operations, dim // 2 + 1))
+        self.imag = nn.Parameter(torch.zeros(num_operations, dim // 2 + 1))
+
+    def spectra(self, relation: Tensor) -> Tensor:
+        return torch.complex(self.real[relation], self.imag[relation])
 
     def forward(self, embeddings: Tensor, operator_idxs: Tensor) -> Tensor:
-        return correlate(self.vectors[operator_idxs], embeddings)
+        return irfft(self.spectra(operator_idxs).conj() * rfft(embeddings), n=self.dim)
 
     def transposed(self, embeddings: Tensor, operator_idxs: Tensor) -> Tensor:
         """`conv(r, h)`, whose dot product with `t` is the same score."""
-        return convolve(self.vectors[operator_idxs], embeddings)
+        return irfft(self.spectra(operator_idxs) * rfft(embeddings), n=self.dim)
 
 
 class HolESettings(ModelSettings):
@@ -48,8 +46,8 @@ class HolESettings(ModelSettings):
 class HolE(Model):
     """`r · (h ⋆ t)`.
 
-    This is ComplEx on the spectra `√(2/d)·rfft(entity)` and `rfft(r)`. N3 and the relations' starting values and
-    learning rate are put in those units, so that the same settings suit both models.
+    This is ComplEx on the spectra `√(2/d)·rfft(entity)` and `rfft(r)`. N3 is put in those units, so that the same
+    settings suit both models.
     """
 
     Settings = HolESettings
@@ -60,27 +58,31 @@ class HolE(Model):
         super().__init__(settings, relations)
         self.operator = HolEOperator(self.dim, self.relations)
         self.unit = math.sqrt(2 / self.dim)
-        self.initialise(self.operator.vectors).data.mul_(self.unit)
+        spectra = torch.fft.rfft(self.unit * self.initialise(torch.empty(self.relations, self.dim)))
+        self.operator.real.data.copy_(spectra.real)
+        self.operator.imag.data.copy_(spectra.imag)
 
     def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
         apply = self.operator.transposed if side == "tail" else self.operator
         return Query(apply(anchor, relation), side)
 
     def match_relations(self, heads: Tensor, tails: Tensor) -> Tensor:
-        return self.comparator.all_pairs(correlate(heads, tails)[None], self.operator.vectors[None])[0]
+        correlations = irfft(rfft(heads).conj() * rfft(tails), n=self.dim)
+        relations = self.relation_vectors(torch.arange(self.relations, device=heads.device))
+        return self.comparator.all_pairs(correlations[None], relations[None])[0]
 
-    def rate_factor(self, parameter: str) -> float:
-        return 1.0 if parameter == "entities" else self.unit
+    def relation_vectors(self, relation: Tensor) -> Tensor:
+        return irfft(self.operator.spectra(relation), n=self.dim)
 
     def max_norm(self, parameter: str) -> float | None:
         return 1.0 if parameter == "entities" and self.settings.unit_ball else None
 
     def entity_size(self, entities: Tensor, power: int) -> Tensor:
-        return self.unit**3 * _spectral_n3(entities) if power == 3 else super().entity_size(entities, power)
+        if power == 3:
+            return self.unit**3 * kernels.cubed_moduli(*torch.view_as_real(rfft(entities)).unbind(-1))
+        return super().entity_size(entities, power)
 
     def relation_size(self, relation: Tensor, power: int) -> Tensor:
-        return _spectral_n3(self.operator.vectors[relation]) if power == 3 else super().relation_size(relation, power)
-
-
-def _spectral_n3(vectors: Tensor) -> Tensor:
-    return kernels.cubed_moduli(*torch.view_as_real(rfft(vectors)).unbind(-1))
+        if power == 3:
+            return kernels.cubed_moduli(self.operator.real[relation], self.operator.imag[relation])
+        return self.relation_vectors(relation).square().sum(-1)

@@ -23,9 +23,9 @@ def _conjugate_quaternions(parameters: Parameters) -> Parameters:
     return {"quaternions": torch.cat([w, *(-axis for axis in axes)], dim=1)}
 
 
-def _mirrored(parameters: Parameters) -> Parameters:
-    """Correlating with `r₋ᵢ` is convolving with `rᵢ`."""
-    return {"vectors": parameters["vectors"].flip(1).roll(1, dims=1)}
+def _conjugate(parameters: Parameters) -> Parameters:
+    """For HolE's spectra, this turns a correlation into a convolution."""
+    return parameters | {"imag": -parameters["imag"]}
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class OneSided:
 
 
 ONE_SIDED = {
-    "hole": OneSided("hole", forwards=_mirrored),
+    "hole": OneSided("hole", forwards=_conjugate),
     "rot3de": OneSided("quaternion_rotation", backwards=_conjugate_quaternions),
     "transe": OneSided("translation", backwards=lambda p: {"translations": -p["translations"]}),
     "distmult": OneSided("diagonal"),
-    "complex": OneSided("complex_diagonal", backwards=lambda p: p | {"imag": -p["imag"]}),
+    "complex": OneSided("complex_diagonal", backwards=_conjugate),
 }
 OPERATOR_OF = {"pairre": "pairre", "transparse": "sparse_translation"} | {n: m.operator for n, m in ONE_SIDED.items()}
 

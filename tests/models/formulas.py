@@ -19,7 +19,8 @@ def pairre(model, p, h, r, t, implies):
 
 def hole(model, p, h, r, t, implies):
     d = len(h)
-    return p["operator.vectors"][r] @ [sum(h[i] * t[(i + k) % d] for i in range(d)) for k in range(d)]
+    vector = np.fft.irfft(p["operator.real"][r] + 1j * p["operator.imag"][r], d)
+    return vector @ [sum(h[i] * t[(i + k) % d] for i in range(d)) for k in range(d)]
 
 
 def rotated(p, r, vector, inverse=False):

@@ -73,7 +73,8 @@ def test_baselines_equal_pytorch_biggraphs_operator_and_comparator(variant, comp
 @pytest.mark.parametrize("side", SIDES)
 def test_hole_is_complex_in_fourier_space(dim, side):
     hole, complex_ = build("hole-odd", dim=dim), build("complex", dim=2 * dim)
-    heads, tails, spectrum = HEADS[..., :dim], TAILS[..., :dim], torch.fft.fft(hole.operator.vectors.data)
+    heads, tails = HEADS[..., :dim], TAILS[..., :dim]
+    spectrum = torch.fft.fft(hole.relation_vectors(torch.arange(hole.relations)).detach())
     complex_.operator.real.data, complex_.operator.imag.data = spectrum.real.clone(), spectrum.imag.clone()
     h, t = (torch.cat([f.real, f.imag], dim=-1) for f in map(torch.fft.fft, (heads, tails)))
     expected = score(complex_, h, RELATIONS, t, side) / dim
