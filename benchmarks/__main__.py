@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import accuracy, scale, speed
+from benchmarks import accuracy, scale, speed, step_profile, untuned
 from benchmarks.harness import Bench
 
-BENCHMARKS = {function.__name__: function for module in (speed, scale, accuracy) for function in module.BENCHMARKS}
+MODULES = speed, step_profile, scale, accuracy, untuned
+BENCHMARKS = {function.__name__: function for module in MODULES for function in module.BENCHMARKS}
 
 
 def main() -> None:

@@ -19,10 +19,12 @@ from bigkge.run import Run
 from bigkge.sizing import Workload, even_relations
 from bigkge.storage.arrays import StoredFile, open_arrays, write_arrays
 from bigkge.training.crew import free_memory
+from bigkge.training.known import KnownAnswers
 from bigkge.training.schedule import group_count
 
 COUNTS = ("entities", "relations", "triples")
 SAMPLE_STEPS = 100
+SAMPLE_EPOCHS = 5  # for each stage; their median is steady on a machine that is not
 SAMPLE_TABLE_BYTES = 128 << 20  # well past the processor's caches
 
 
@@ -80,17 +82,30 @@ def _epoch_seconds(config: Config, workload: Workload, shards: int, resident: in
     workers = max(config.workers or 0, 1)
     sample = {key: value for key, value in config.flat().items() if key.startswith(("model.", "train.", "precision"))}
     sample |= {"data": str(folder / "sample"), "out": str(folder / "run"), "shards": 1, "workers": 0, "eval.every": 0}
-    sample |= {"train.epochs": 1 + 2 * stages, "train.freeze": False, "train.patience": None}
+    sample |= {"train.epochs": 1 + SAMPLE_EPOCHS * stages, "train.freeze": False, "train.patience": None}
     sample |= {"threads": config.threads or max(1, usable_cores() // workers), "device": config.device}
-    sample |= {"model.first_stage_epochs": 3} if stages == 2 else {}
+    sample |= {"model.first_stage_epochs": 1 + SAMPLE_EPOCHS} if stages == 2 else {}
     sample.pop("model.rules", None)
     train(sample)
-    epochs = np.reshape([record["seconds"] for record in Run(folder / "run").history[1:]], (stages, 2)).mean(1)
+    epochs = np.median(np.reshape([record["seconds"] for record in Run(folder / "run").history[1:]], (stages, -1)), 1)
     write, sync, read = _seconds_per_byte(folder)
     stepping = np.maximum(epochs - (write + sync) * entities * (workload.dim + 1) * 4, epochs / 10) / triples
     groups = group_count(shards, resident)
-    disk = workload.table_bytes * (write + sync + (groups > 1) * (groups / 2) * (write + read) / 2)
-    return ((stepping * workload.triples + disk) / min(workers, max(1, groups // 2))).tolist()
+    beside_steps = workload.table_bytes * (write + sync)
+    if groups > 1:
+        # A visit moves one group each way and indexes its triples. Another thread does that, but on the same cores.
+        moving = workload.table_bytes / groups * (write + read)
+        indexing = workload.triples * (2 / groups) ** 2 * _seconds_per_indexed_triple()
+        beside_steps += groups * (groups - 1) / 2 * (moving + indexing)
+    return ((stepping * workload.triples + beside_steps) / min(workers, max(1, groups // 2))).tolist()
+
+
+def _seconds_per_indexed_triple() -> float:
+    heads, tails = np.random.default_rng(0).integers(1 << 18, size=(2, 1 << 19), dtype=np.int32)
+    started = time.perf_counter()
+    for anchors, answers in ((heads, tails), (tails, heads)):
+        KnownAnswers.of(anchors, np.zeros_like(anchors), answers, 1 << 18, 1, "cpu")
+    return (time.perf_counter() - started) / len(heads)
 
 
 def _seconds_per_byte(folder: Path) -> tuple[float, float, float]:

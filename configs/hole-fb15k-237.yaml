@@ -2,17 +2,18 @@
 data: data/fb15k-237
 model:
   name: hole
-  dim: 384
+  dim: 320
 train:
-  epochs: 14
-  negatives: 768
+  epochs: 36
+  negatives: 1024
+  batch_size: 1024
   chunk_size: 1024
-  rate: 0.5
-  relation_rate: 0.5
+  rate: 0.3
+  relation_rate: 0.3
   n3: 0.05
-  relation_prediction: 1
+  relation_prediction: 2
   schedule: linear
   by_degree: 0.5
   mask: false
 eval:
-  every: 7
+  every: 6

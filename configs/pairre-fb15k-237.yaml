@@ -1,0 +1,15 @@
+# PairRE on FB15k-237.
+data: data/fb15k-237
+model:
+  name: pairre
+  dim: 1024
+train:
+  epochs: 16
+  weights: none
+  margin: 5
+  temperature: 2.5
+  rate: 0.03
+  relation_rate: 0.012
+  schedule: linear
+eval:
+  every: 8
