@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -29,4 +29,4 @@ test-cluster: $(INSTALLED)
 	bash tests/cluster/launcher.sh
 
 peers: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,peers]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test,peers]'
