@@ -5,8 +5,10 @@ model:
   dim: 480
 train:
   epochs: 24
-  rate: 0.1
+  weights: none
   margin: 4
+  temperature: 3
+  rate: 0.06
   schedule: linear
 eval:
   every: 8
