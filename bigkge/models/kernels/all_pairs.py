@@ -4,7 +4,6 @@ Queries are (chunks, queries, dim), candidates (chunks, candidates, dim) and sco
 """
 
 import functools
-import threading
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +17,6 @@ from bigkge.models.kernels.launch import dense_rows, fusable
 from bigkge.models.kernels.tiles import FEATURES
 
 _BF16_FEATURES = {"+avx512bf16", "+amx-bf16", "+bf16"}
-_PRECISION_LOCK = threading.Lock()
 
 
 def l1_scores(query: Tensor, candidates: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -43,7 +41,10 @@ def block_l2_scores(query: Tensor, candidates: Tensor) -> Tensor:
 
 
 def dot_scores(query: Tensor, candidates: Tensor, bf16: bool = False) -> Tensor:
-    """`query · candidate`. With `bf16` the factors are rounded to bfloat16; sums and results stay float32."""
+    """`query · candidate`. With `bf16` the factors are rounded to bfloat16, and sums are taken in float32.
+
+    A CPU with bfloat16 instructions also rounds each finished sum to bfloat16.
+    """
     _check_shapes(query, candidates)
     if query.numel() and candidates.numel() and (bf16 or fusable(query, candidates)):
         return _Dot.apply(query, candidates, bf16)
@@ -99,7 +100,7 @@ class _Dot(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, candidates: Tensor, bf16: bool) -> Tensor:
         ctx.native = bf16 and query.dtype is torch.float32 and _has_bf16_products(query.device)
         if bf16:
-            dtype = torch.bfloat16 if ctx.native and query.is_cuda else query.dtype
+            dtype = torch.bfloat16 if ctx.native else query.dtype
             query, candidates = query.bfloat16().to(dtype), candidates.bfloat16().to(dtype)
         ctx.save_for_backward(query, candidates)
         return _product(query, candidates.mT, ctx.native)
@@ -116,16 +117,7 @@ class _Dot(torch.autograd.Function):
 def _product(left: Tensor, right: Tensor, native_bf16: bool) -> Tensor:
     if not native_bf16:
         return matmul(left, right) if fusable(left, right) else torch.bmm(left, right)
-    if left.is_cuda:
-        return torch.bmm(left, right, out_dtype=torch.float32)
-    # On a CPU, only this setting gives bf16 products whose sums are not rounded to bf16 too.
-    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    with _PRECISION_LOCK:
-        before, settings.fp32_precision = settings.fp32_precision, "bf16"
-        try:
-            return torch.bmm(left, right)
-        finally:
-            settings.fp32_precision = before
+    return torch.bmm(left, right, out_dtype=torch.float32) if left.is_cuda else torch.bmm(left, right).float()
 
 
 @functools.cache

@@ -163,14 +163,13 @@ def test_slices_of_bounded_memory_equal_the_whole(monkeypatch, name):
 
 
 @pytest.mark.parametrize("native", [False, True])
-def test_bf16_rounds_the_factors_and_not_the_sums(monkeypatch, native):
+def test_bf16_rounds_the_factors_and_at_most_the_finished_sums(monkeypatch, native):
     monkeypatch.setattr(all_pairs, "_has_bf16_products", lambda device: native)
     inputs = all_pairs_inputs(2, 2, 33, 40, 64)
     actual = with_gradients(lambda *x: kernels.dot_scores(*x, bf16=True), inputs)
     expected = with_gradients(every_pair(dot), [tensor.bfloat16() for tensor in inputs])
-    torch.testing.assert_close(actual[0], expected[0], rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(actual[0], expected[0], rtol=2**-8 if native else 1e-5, atol=1e-4)
     torch.testing.assert_close(actual[1:], expected[1:], rtol=0.01, atol=0.1)
-    assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
 
 
 @each_rowwise
