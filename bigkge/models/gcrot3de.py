@@ -15,22 +15,24 @@ from bigkge.models.rot3de import Rot3DE, Rot3DESettings
 
 
 class Attention(nn.Module):
-    """Scaled dot-product attention of an entity over its context."""
+    """Scaled dot-product attention of an entity over its context. A share `residual` of the result is the entity."""
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, residual: float) -> None:
         super().__init__()
+        self.residual = residual
         self.query, self.key, self.value = (nn.Parameter(torch.eye(dim)) for _ in range(3))
 
     def forward(self, entities: Tensor, context: Tensor, present: Tensor) -> Tensor:
         # W_K and W_V are linear, so they are applied once an entity and not once a neighbour.
         probe = linear(entities, linear(self.key.T, self.query.T) / math.sqrt(entities.shape[-1]))  # (..., dim)
-        alone = ~present.any(-1, keepdim=True)
-        return linear(attend(probe, context, present).addcmul(entities, alone), self.value)
+        own_share = torch.where(present.any(-1, keepdim=True), self.residual, 1.0).to(entities.dtype)
+        return linear(attend(probe, context, present).lerp(entities, own_share), self.value)
 
 
 class GCRot3DESettings(Rot3DESettings, TwoStageSettings):
     reciprocal: Annotated[Literal[False], AS_BOOL] = False
     neighbours: int = Field(8, ge=1, le=1024)
+    residual: float = Field(0.0, ge=0, lt=1)
     second_stage_rate: float = Field(0.5, gt=0)
 
 
@@ -47,7 +49,7 @@ class GCRot3DE(Rot3DE):
 
     def __init__(self, settings: GCRot3DESettings, relations: Relations) -> None:
         super().__init__(settings, relations)
-        self.attention = nn.ModuleDict({role: Attention(self.dim) for role in OTHER})
+        self.attention = nn.ModuleDict({role: Attention(self.dim, settings.residual) for role in OTHER})
 
     @property
     def neighbours(self) -> int:

@@ -126,13 +126,15 @@ def test_rotations_compose_in_one_order_only():
 
 
 @pytest.mark.parametrize("role", SIDES)
-def test_context_is_attention_over_the_neighbours_present_or_else_the_entity_itself(role):
-    model, entities, others = build("gcrot3de"), vectors(4, 12), vectors(4, 3, 12, seed=1)
+@pytest.mark.parametrize("residual", [0, 0.75])
+def test_context_is_attention_over_the_neighbours_present_or_else_the_entity_itself(role, residual):
+    model, entities, others = build("gcrot3de", residual=residual), vectors(4, 12), vectors(4, 3, 12, seed=1)
     relations, present = torch.arange(12).view(4, 3) % 5, torch.arange(3) < torch.arange(4)[:, None]
     encoded = model.encode(entities, role, Neighbours(others, relations, present)).detach()
     for count, (entity, row) in enumerate(zip(entities.numpy(), encoded, strict=True)):
         neighbours = zip(relations[count, :count].tolist(), others[count].numpy(), strict=False)
-        context = formulas.attend(formulas.parameters(model), role, entity, neighbours)
+        theirs, own = (formulas.attend(formulas.parameters(model), role, entity, some) for some in (neighbours, []))
+        context = (1 - residual) * theirs + residual * own
         np.testing.assert_allclose(row, np.concatenate([entity, context]), atol=1e-5)
 
 
