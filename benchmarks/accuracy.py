@@ -1,6 +1,8 @@
 """Test MRR with default settings, and what shards, workers and the pool do to it."""
 
 import zlib
+from pathlib import Path
+from statistics import mean
 
 import pyarrow as pa
 
@@ -54,34 +56,36 @@ def sharding(bench: Bench) -> None:
         bench.record(f"MRR lost by {layout}", whole - _mrr(bench, "fb15k-237", f"{settings} {layout}"), ceiling=ceiling)
 
 
-def warm_start(bench: Bench) -> None:
-    """CoDEx-S grows by a tenth, with new entities and new triples. A warm start gets a third of the epochs."""
-    folder = bench.data / "codex-s"
-    grown = pa.concat_tables(table for file in sorted(folder.glob("*.txt*")) for table in read_triples(file))
+def _before_and_after(bench: Bench, graph: str) -> tuple[Path, Path, float]:
+    """A graph without some of its entities and triples, the whole of it, and how many times larger that is."""
+    files = sorted((bench.data / graph).glob("*.txt*"))
+    whole = pa.concat_tables(table for file in files for table in read_triples(file))
 
     def is_new(text: str, one_in: int) -> bool:
         return zlib.crc32(text.encode()) % one_in == 0
 
     old = [
         not (is_new(h, 44) or is_new(t, 44) or is_new(h + r + t, 20))
-        for h, r, t in zip(*grown.to_pydict().values(), strict=True)
+        for h, r, t in zip(*whole.to_pydict().values(), strict=True)
     ]
-    bigkge.prepare(grown.filter(old), bench.work / "earlier")
-    bigkge.prepare(grown, bench.work / "grown")
-    settings = "model.name=pairre model.dim=128 workers=0 eval.every=3"
-    earlier = bench.train(bench.work / "earlier", f"{settings} train.epochs=30", keep=True).folder
-    cold = bench.train(bench.work / "grown", f"{settings} train.epochs=30").result["mrr"]
-    warm = bench.train(bench.work / "grown", f"{settings} train.epochs=10 train.schedule=linear init={earlier}").result[
-        "mrr"
-    ]
-    bench.record(
-        "MRR of 10 warm epochs less that of 30 cold",
-        warm - cold,
-        floor=0,
-        warm=warm,
-        cold=cold,
-        growth=len(old) / sum(old),
-    )
+    bigkge.prepare(whole.filter(old), before := bench.work / f"{graph}-before")
+    bigkge.prepare(whole, after := bench.work / f"{graph}-after")
+    return before, after, len(old) / sum(old)
+
+
+def warm_start(bench: Bench) -> None:
+    """A graph grows by a tenth, with new entities and new triples. A warm start gets a third of the epochs."""
+    for graph, epochs, seeds in (("fb15k-237", 12, 1), ("codex-s", 30, 3)):
+        before, after, growth = _before_and_after(bench, graph)
+        cold, warm = [], []
+        for seed in range(seeds):
+            settings = f"model.name=pairre model.dim=128 workers=0 eval.every=3 train.epochs={epochs} seed={seed}"
+            earlier = bench.train(before, settings, keep=True).folder
+            cold.append(bench.train(after, settings).result["mrr"])
+            briefly = f"{settings} train.epochs={epochs // 3} train.schedule=linear init={earlier}"
+            warm.append(bench.train(after, briefly).result["mrr"])
+        measure = f"{graph}: MRR of {epochs // 3} warm epochs less that of {epochs} cold"
+        bench.record(measure, mean(warm) - mean(cold), floor=0, warm=warm, cold=cold, growth=growth)
 
 
 BENCHMARKS = (pairre_defaults, model_defaults, parame_umls, parame_freebase, sharding, warm_start)

@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 
 import bigkge
-from bigkge.config import bundled_configs
 from bigkge.crews import usable_cores
 from bigkge.data.tables import read_triples
 from bigkge.inference.classification import average_precision
@@ -99,7 +98,9 @@ def run_once(row: Row, seed: int, data: Path, out: Path, threads: int | None) ->
 def cells_of(row: Row, runs: list[dict[str, Any]], threads: int) -> list[str]:
     """With several seeds, the figure and the minutes are means."""
     config = runs[0]["config"]
-    floor = f"{row.floor:g}".lstrip("0") if isinstance(row.floor, float) else "the row above" if row.floor else ""
+    floor = "the row above" if row.floor else ""
+    if isinstance(row.floor, float):
+        floor = f"{row.floor:g}".lstrip("0").ljust(3, "0")
     return [
         *(f"`{row.name}`", row.measure, f"{mean(run['figure'] for run in runs):.4f}".lstrip("0"), floor, row.published),
         *map(str, (config["model"]["dim"], config["train"]["epochs"])),
@@ -124,9 +125,7 @@ def write_row(page: Path, cells: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
-    recipes = [
-        name for name in dict.fromkeys(row.recipe for row in ROWS) if (bundled_configs() / f"{name}.yaml").exists()
-    ]
+    recipes = list(dict.fromkeys(row.recipe for row in ROWS))
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Recipes: {', '.join(recipes)}")
     parser.add_argument("names", nargs="*", metavar="RECIPE")
     parser.add_argument("--data", type=Path, required=True, help="a folder with a folder of splits for each graph")
