@@ -37,9 +37,9 @@ class Rot3DE(Model):
     Settings: ClassVar[type[ModelSettings]] = Rot3DESettings
     defaults: ClassVar[dict[str, Any]] = {
         "loss": "adversarial",
-        "margin": 6.0,
+        "margin": 4.0,
+        "temperature": 3.0,
         "relation_rate": 0.2,
-        "weights": "frequency",
     }
 
     def __init__(self, settings: ModelSettings, relations: Relations) -> None:
@@ -51,7 +51,7 @@ class Rot3DE(Model):
     @classmethod
     def defaults_for(cls, settings: Any) -> dict[str, Any]:
         """A distance grows as d times the entries, so those must be smaller by as much to meet the same margin."""
-        return cls.defaults | {"rate": rounded(12 / settings.dim)}
+        return cls.defaults | {"rate": rounded(8 / settings.dim)}
 
     def default_scale(self) -> float:
         return 8 / self.dim
