@@ -62,7 +62,7 @@ class Bench:
     def record(
         self, measure: str, value: float, floor: float | None = None, ceiling: float | None = None, **details: Any
     ) -> None:
-        figure = Figure(measure, value, floor, ceiling, details)
+        figure = Figure(measure, float(value), floor, ceiling, details)
         self.figures.append(figure)
         print(json.dumps(asdict(figure) | {"holds": figure.holds}, default=str), flush=True)
 
