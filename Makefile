@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+# The install compiles nothing, so without cached bytecode every process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-gpu test-cluster peers
 
 install: $(INSTALLED)

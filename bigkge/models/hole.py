@@ -30,6 +30,9 @@ class HolEOperator(AbstractDynamicOperator):
     def spectra(self, relation: Tensor) -> Tensor:
         return torch.complex(self.real[relation], self.imag[relation])
 
+    def vectors(self, relation: Tensor) -> Tensor:
+        return irfft(self.spectra(relation), n=self.dim)
+
     def forward(self, embeddings: Tensor, operator_idxs: Tensor) -> Tensor:
         return irfft(self.spectra(operator_idxs).conj() * rfft(embeddings), n=self.dim)
 
@@ -68,11 +71,12 @@ class HolE(Model):
 
     def match_relations(self, heads: Tensor, tails: Tensor) -> Tensor:
         correlations = irfft(rfft(heads).conj() * rfft(tails), n=self.dim)
-        relations = self.relation_vectors(torch.arange(self.relations, device=heads.device))
+        relations = self.operator.vectors(torch.arange(self.relations, device=heads.device))
         return self.comparator.all_pairs(correlations[None], relations[None])[0]
 
     def relation_vectors(self, relation: Tensor) -> Tensor:
-        return irfft(self.operator.spectra(relation), n=self.dim)
+        # One at a time, because a batched FFT rounds a row by its place, and a frozen relation must export the same.
+        return torch.cat([self.operator.vectors(one) for one in relation.split(1)])
 
     def max_norm(self, parameter: str) -> float | None:
         return 1.0 if parameter == "entities" and self.settings.unit_ball else None
@@ -85,4 +89,4 @@ class HolE(Model):
     def relation_size(self, relation: Tensor, power: int) -> Tensor:
         if power == 3:
             return kernels.cubed_moduli(self.operator.real[relation], self.operator.imag[relation])
-        return self.relation_vectors(relation).square().sum(-1)
+        return self.operator.vectors(relation).square().sum(-1)
