@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +11,7 @@ from bigkge.storage.arrays import StoredFile
 from bigkge.storage.sharding import Sharding
 from bigkge.storage.workspace import Workspace
 from bigkge.training.adagrad import adagrad_step, gather_rows
+from bigkge.training.heap import empty_table
 from bigkge.training.parameters import Diverged, RowTable, take_gradients
 
 ARRAYS = ("embeddings", "optimiser")
@@ -22,7 +24,7 @@ def slot_count(shards: int, resident: int) -> int:
 
 def write_shard(workspace: Workspace, shard: int, vectors: Tensor, state: Tensor) -> StoredFile:
     # A gradient that was not finite leaves its mark in the state, which is far quicker to check than the vectors.
-    if not state.isfinite().all():
+    if not np.isfinite(state.numpy()).all():
         raise Diverged.now()
     return workspace.write(f"entities-{shard:04}", zip(ARRAYS, (vectors.numpy(), state.numpy()), strict=True))
 
@@ -36,14 +38,16 @@ class Slot:
 class ResidentShards:
     """One table with a slot for each shard held. A visit's entities are found through `rows`, so nothing is moved.
 
-    `exchange` may run on another thread during a visit: it touches only slots outside that visit.
+    `exchange` may run on another thread during a visit: it touches only slots outside that visit. It must not compute
+    with torch, which would start a second team of OpenMP threads. With more threads than cores, OpenMP puts them all to
+    sleep between operations, and training loses over a third of its speed.
     """
 
     def __init__(self, sharding: Sharding, dim: int, resident: int, workspace: Workspace, device: str) -> None:
         self.sharding, self.resident, self._workspace = sharding, resident, workspace
         slots = slot_count(sharding.shards, resident)
-        self.vectors = RowTable.adopt(nn.Parameter(torch.empty(slots * sharding.rows, dim, device=device)))
-        self.state = torch.empty(slots * sharding.rows, device=device)
+        self.vectors = RowTable.adopt(nn.Parameter(empty_table((slots * sharding.rows, dim), device)))
+        self.state = empty_table((slots * sharding.rows,), device)
         self.rows = torch.empty(0, dtype=torch.long)
         self.written: dict[int, StoredFile] = {}
         self._held: dict[int, Slot] = {}

@@ -1,8 +1,11 @@
 """The objective of a step, the streaming of shards, schedules and early stopping, seen through whole runs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import bigkge
 from bigkge import pipeline
@@ -178,3 +181,24 @@ def test_validation_comes_every_so_many_epochs_and_after_the_last(train):
 def test_bf16_trains_close_to_fp32(train):
     full, half = (bigkge.load(train({"model.name": "complex"}, precision=p)).history[-1] for p in ("fp32", "bf16"))
     assert half["loss"] != full["loss"] == pytest.approx(half["loss"], rel=0.02)
+
+
+def test_the_streaming_thread_leaves_all_arithmetic_to_numpy(train, monkeypatch):
+    seen = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            seen.append(operation)
+            return operation(*arguments, **keywords or {})
+
+    class Watched(ThreadPoolExecutor):
+        def submit(self, function, *arguments):
+            def watched():
+                with Noting():
+                    return function(*arguments)
+
+            return super().submit(watched)
+
+    monkeypatch.setattr(worker, "ThreadPoolExecutor", Watched)
+    train(shards=8, resident=2)
+    assert seen and {operation for operation in seen if not operation.is_view} == set()
