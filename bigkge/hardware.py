@@ -10,14 +10,15 @@ import mmap
 import os
 import platform
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from bigkge.errors import UserError
+from bigkge.errors import BigKGEError, UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("bigkge")
 
 USABLE_SHARE = 0.8  # of the memory that is free; the rest is for the page cache and for other programs
+USABLE_GPU_SHARE = 0.9  # the rest is for holes in torch's allocator
+GPU_WORKING_BYTES = 2 << 30  # kept free for a slab of batches, a tile of scores, and cuBLAS's and NCCL's buffers
 PROC_SELF = Path("/proc/self")
 # For cgroup v2 and for v1: the files with a group's limit and its usage, and the prefix in `memory.stat` of the
 # figures that include the groups below it.
@@ -114,17 +117,61 @@ def local_device(device: str | None, where: str = "here") -> str:
 
 
 def free_memory(device: str, *, processes: int = 1, gpu_share: float = 1.0) -> int:
-    """The bytes that this process can count on: what it has, and most of what is free in the machine and container.
+    """The bytes that this process can count on, of the host's memory or of its GPU's.
 
-    `processes` share the host's memory evenly, and `gpu_share` is this one's part of its GPU.
+    On the host that is what it has, and most of what is free in the machine and container; `processes` share that
+    evenly. `gpu_share` is this one's part of its GPU.
     """
+    if device == "cuda":
+        import torch
+
+        torch.cuda.empty_cache()  # what an earlier run of this process has freed
+        free = int(gpu_share * torch.cuda.mem_get_info()[0])
+        return max(free // 2, int(USABLE_GPU_SHARE * free) - GPU_WORKING_BYTES)
     free = min([psutil.virtual_memory().available, *(free for _, free in _cgroup_memory())])
-    on_host = (psutil.Process().memory_info().rss + int(USABLE_SHARE * free)) // processes
-    if device != "cuda":
-        return on_host
+    return (psutil.Process().memory_info().rss + int(USABLE_SHARE * free)) // processes
+
+
+class _ExactConvolutions:
+    """Keeps cuDNN to float32 and to a fixed order of sums while any thread is inside. Left alone, it rounds to TF32."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        from torch.backends import cudnn
+
+        self._cudnn: Any = cudnn
+        with self._lock:
+            if not self._users:
+                self._before = self._cudnn.conv.fp32_precision, self._cudnn.rnn.fp32_precision, cudnn.deterministic
+                cudnn.allow_tf32, cudnn.deterministic = False, True
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users, cudnn = self._users - 1, self._cudnn
+            if not self._users:
+                cudnn.allow_tf32 = self._before[0] == "tf32"
+                cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cudnn.deterministic = self._before
+
+
+_EXACT_CONVOLUTIONS = _ExactConvolutions()
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """A block that may use a GPU. Its convolutions are exact, and running out of its memory is a plain message."""
     import torch
 
-    return min(on_host, int(USABLE_SHARE * gpu_share * torch.cuda.mem_get_info()[0]))
+    try:
+        with _EXACT_CONVOLUTIONS:
+            yield
+    except torch.OutOfMemoryError:
+        raise BigKGEError(
+            "the GPU ran out of memory; the last commit is whole. End other programs that use the GPU, or give a lower "
+            "`memory` or `resident`; a new run can also take a lower train.batch_size"
+        ) from None
 
 
 def fit_to_limit(memory: int, limit: float) -> int:

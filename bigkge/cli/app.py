@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from bigkge.cli import data_commands, query_commands, report_command, train_commands, tune_command
+from bigkge.cli import data_commands, doctor_command, query_commands, report_command, train_commands, tune_command
 from bigkge.cli.display import plain
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     tune_command.tune,
     *query_commands.COMMANDS,
     *report_command.COMMANDS,
+    doctor_command.doctor,
 ):
     app.command()(command)
 

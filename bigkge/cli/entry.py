@@ -19,7 +19,11 @@ WRONG_PATH = (
     *(errno.ENOENT, errno.EEXIST, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR),
     *(errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS),
 )
-TORCH_OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory")  # it raises these as RuntimeError
+TORCH_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+)  # it raises these as RuntimeError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

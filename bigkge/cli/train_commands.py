@@ -40,11 +40,12 @@ def plan(settings: Settings = None, json: Json = False) -> None:
     from bigkge.pipeline.model_size import in_units
 
     def describe_plan(plan: dict[str, Any]) -> str:
+        on_gpu = f", and {in_units(plan['gpu_memory_bytes'])} on its GPU" if plan["gpu_memory_bytes"] else ""
         rows = [
             ["graph", "{entities:,} entities, {relations:,} relations, {triples:,} triples".format(**plan)],
             ["embeddings", in_units(plan["table_bytes"])],
             ["layout", "shards={shards} resident={resident} workers={workers}".format(**plan)],
-            ["memory", f"{in_units(plan['memory_bytes'])} for each worker"],
+            ["memory", f"{in_units(plan['memory_bytes'])} for each worker{on_gpu}"],
             ["disk", in_units(plan["disk_bytes"])],
             ["an epoch", f"{describe_duration(plan['epoch_seconds'])} on a machine like this one"],
             [f"{plan['epochs']} epochs", f"{describe_duration(plan['seconds'])}, without bucketing and evaluation"],

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import ray
 import torch
@@ -23,7 +24,7 @@ from torch import Tensor, distributed
 from bigkge.cluster.connection import restore_home
 from bigkge.cluster.own_models import ModelModule
 from bigkge.errors import BigKGEError
-from bigkge.hardware import free_memory, keep_freed_memory, local_device, memory_limit
+from bigkge.hardware import computing, free_memory, keep_freed_memory, local_device, memory_limit
 from bigkge.kernels import build_failure, use_threads
 from bigkge.location import Location
 from bigkge.training.pool_server import PoolReply, PoolRequest, PoolServer
@@ -33,6 +34,8 @@ from bigkge.training.worker import Peers, Worker
 from bigkge.training.worker_group import Role, WorkerLost, direct
 
 MERGE_TIMEOUT = timedelta(hours=1)  # a worker may wait for the whole of another's visit
+
+Message = TypeVar("Message", PoolRequest, PoolReply)
 
 # Where the workers exchange their addresses: a file if they are all on one node, and else a host and a port.
 Rendezvous = Path | tuple[str, int]
@@ -71,13 +74,36 @@ def _communicating() -> Iterator[None]:
         raise WorkerLost(f"a worker died, or the workers can't communicate (torch.distributed says: {text})") from error
 
 
-def _sum_across_workers(tensor: Tensor) -> None:
+def sum_across_workers(tensor: Tensor) -> None:
     with _communicating():
         distributed.all_reduce(tensor)
 
 
-def _send(server: Any, request: PoolRequest) -> Callable[[], PoolReply]:
-    return partial(_get, server.answer.remote(request))
+def _converted(message: Message, kind: type, convert: Callable[[Any], Any]) -> Message:
+    """A message to or from the pool, with `convert` applied to each of its arrays of one kind."""
+
+    def each(value: Any) -> Any:
+        return (
+            list(map(each, value)) if isinstance(value, list) else convert(value) if isinstance(value, kind) else value
+        )
+
+    return replace(message, **{name: each(value) for name, value in vars(message).items()})
+
+
+def _packed(message: Message) -> Message:
+    """A message with numpy's arrays, which Ray sends far more quickly than tensors."""
+    return _converted(message, Tensor, lambda tensor: tensor.cpu().numpy())
+
+
+def _unpacked(message: Message, device: str) -> Message:
+    return _converted(
+        message, np.ndarray, lambda array: torch.from_numpy(np.require(array, requirements="W")).to(device)
+    )
+
+
+def _send(server: Any, device: str, request: PoolRequest) -> Callable[[], PoolReply]:
+    reference = server.answer.remote(_packed(request))
+    return lambda: _unpacked(_get(reference), device)
 
 
 class MessageOrder:
@@ -117,7 +143,7 @@ class WorkerActor:
 
     def _work(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return self._thread.submit(function, *arguments).result()
+            return self._thread.submit(computing()(function), *arguments).result()
         except (BigKGEError, OSError, MemoryError) as error:
             return Failed(error)
 
@@ -136,12 +162,12 @@ class WorkerActor:
             "threads": self._work(torch.get_num_threads),
         }
 
-    def free_memory(self, processes: int, gpu_share: float) -> Any:
+    def free_memory(self, device: str, processes: int, gpu_share: float) -> Any:
         """The bytes that this actor can count on, as one of `processes` on its node."""
 
         def measure() -> int:
             self._require_device()
-            return free_memory(self._device, processes=processes, gpu_share=gpu_share)
+            return free_memory(device, processes=processes, gpu_share=gpu_share)
 
         return self._work(measure)
 
@@ -188,10 +214,10 @@ class WorkerActor:
             if store and not distributed.is_initialized():
                 with _communicating():
                     self._join_process_group(number, len(peers), store)
-            sends: list[Any] = [partial(_send, server) for server in pool]
+            sends: list[Any] = [partial(_send, server, self._device) for server in pool]
             if isinstance(own := self._replicas.get("servers"), PoolServer):
                 sends = [direct(own)]
-            links = Peers(len(peers), _sum_across_workers if store else None, ask_peer, sends)
+            links = Peers(len(peers), sum_across_workers if store else None, ask_peer, sends)
             self._replicas["workers"] = Worker(job, number, self._device, links)
 
         return self._work(start)
@@ -217,7 +243,8 @@ class WorkerActor:
         return self._work(lambda: (method(self._replicas[role], *arguments), build_failure()))
 
     def answer(self, request: PoolRequest) -> Any:
-        work = partial(self._work, PoolServer.answer, self._replicas["servers"], request)
+        server: Any = self._replicas["servers"]
+        work = partial(self._work, lambda: _packed(server.answer(_unpacked(request, self._device))))
         return self._message_order.take(request.worker, request.last, work)
 
     def piece(self, name: str, number: int) -> bytes:

@@ -97,9 +97,11 @@ class RayWorkerGroup:
     def size(self, role: Role) -> int:
         return len(self._roles[role])
 
-    def free_memory(self) -> int:
+    def free_memory(self, device: str) -> int:
         workers = zip(self._roles["workers"], self._actors_on_node(), self._gpu_shares, strict=False)
-        return int(min(self._wait([(actor, actor.free_memory.remote(*sharing)) for actor, *sharing in workers])))
+        return int(
+            min(self._wait([(actor, actor.free_memory.remote(device, *sharing)) for actor, *sharing in workers]))
+        )
 
     def memory_limit(self) -> float:
         workers = zip(self._roles["workers"], self._actors_on_node(), strict=False)

@@ -12,7 +12,7 @@ from bigkge.storage.edges import HEAD, TAIL
 from bigkge.storage.sharding import scramble
 
 COLUMN: dict[Side, int] = {"head": HEAD, "tail": TAIL}
-BLOCK = 256  # entities encoded together; always this many, so that their arithmetic never differs
+CPU_BLOCK, GPU_BLOCK = 256, 4096  # entities encoded together; always as many, so that their arithmetic never differs
 
 
 def sample_neighbours(buckets: Buckets, shard: int, role: Side, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -40,13 +40,14 @@ def encode_shard(
     sharding, device = buckets.sharding, next(model.parameters()).device
     others, relations = sample_neighbours(buckets, shard, role, model.neighbours)
     own, encoded = read(shard), []
-    step = max(1, memory // (BLOCK * model.neighbours * model.dim * 4)) * BLOCK
+    block = CPU_BLOCK if device.type == "cpu" else min(GPU_BLOCK, sharding.entities)
+    step = max(1, memory // (block * model.neighbours * model.dim * 4)) * block
     for start in range(0, len(own), step):
         wanted, place = np.unique(others[start : start + step], return_inverse=True)
         vectors = np.zeros((len(wanted), model.dim), np.float32)
         gather(sharding, wanted, read, vectors, range(sharding.shards))
-        for first in range(0, len(place), BLOCK):
-            rows = np.arange(first, first + BLOCK).clip(max=len(place) - 1)
+        for first in range(0, len(place), block):
+            rows = np.arange(first, first + block).clip(max=len(place) - 1)
             parts = own[start + rows], vectors[place[rows]], relations[start + rows], others[start + rows] >= 0
             entities, *neighbours = (torch.from_numpy(part).to(device) for part in parts)
             encoded.append(model.encode(entities, role, Neighbours(*neighbours))[: len(place) - first].cpu().numpy())

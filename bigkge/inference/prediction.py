@@ -14,17 +14,18 @@ from bigkge.models.base import OTHER, Model, Side
 class TopK:
     """Each query's best entities so far. Equal scores go by id, so the order of the shards doesn't matter."""
 
-    def __init__(self, queries: int, top: int) -> None:
-        self._scores = np.full((queries, top), -np.inf, np.float32)
-        self._ids = np.full((queries, top), -1, np.int64)
+    def __init__(self, queries: int, top: int, device: str = "cpu") -> None:
+        self._scores = torch.full((queries, top), -torch.inf, dtype=torch.float32, device=device)
+        self._ids = torch.full((queries, top), -1, device=device)
 
     def offer(self, queries: np.ndarray, ids: np.ndarray, scores: torch.Tensor) -> None:
         push_top(self._scores, self._ids, queries, ids, scores)
 
     def ordered(self) -> tuple[np.ndarray, np.ndarray]:
         """Ids and scores (queries, top), best first. The id is -1 where too few entities could answer."""
-        order = np.lexsort((self._ids, -self._scores))
-        return np.take_along_axis(self._ids, order, 1), np.take_along_axis(self._scores, order, 1)
+        ids, scores = self._ids.cpu().numpy(), self._scores.cpu().numpy()
+        order = np.lexsort((ids, -scores))
+        return np.take_along_axis(ids, order, 1), np.take_along_axis(scores, order, 1)
 
 
 def top_answers(
@@ -34,7 +35,8 @@ def top_answers(
     vectors = vectors_of(scorer.alone, {OTHER[side]: anchors for side, (anchors, _) in asked.items()})
     # A small matrix product takes less time than the bookkeeping around it. A model's own `match` may need more memory.
     size = QUERY_BLOCK * (4 if type(scorer.model).match is Model.match else 1)
-    best = {side: TopK(len(anchors), min(top, scorer.sharding.entities)) for side, (anchors, _) in asked.items()}
+    top = min(top, scorer.sharding.entities)
+    best = {side: TopK(len(anchors), top, scorer.device) for side, (anchors, _) in asked.items()}
     queries = {side: Asked(np.arange(len(ids[0])), *ids, vectors[OTHER[side]]) for side, ids in asked.items()}
     for sides in passes(scorer, queries, size):
         for shard in scan(scorer, sides, allowed):

@@ -42,7 +42,7 @@ class TrainingPrior:
 
     def logits(self, counts: Tensor, relation: Tensor, types: Tensor) -> Tensor:
         """The log prior of answers with these counts and types."""
-        return (counts + self.unseen[relation, types.long()]).log_()
+        return (counts + self.unseen.take(relation * self.unseen.shape[1] + types)).log_()
 
 
 @dataclass(frozen=True)

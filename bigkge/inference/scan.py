@@ -16,12 +16,14 @@ from bigkge.inference.filters import Filter
 from bigkge.inference.scorer import QUERY_BLOCK, WORKING_BYTES, Scorer, require_finite
 from bigkge.kernels import add_offsets, known_cells
 from bigkge.models.base import OTHER, Model, Query, Side
+from bigkge.models.registry import MODELS
 from bigkge.storage.buckets import find_sorted
 from bigkge.storage.edges import RELATION
 
 TILE = 512
 WIDE_TILE = 2048  # spreads the cost of a tile's bookkeeping, where little of the tiles is padding
 WIDE_FROM = 1 << 17  # entities
+GPU_TILE, GPU_BLOCK = 16_384, 2048  # candidates and queries, enough to outweigh a tile's launches
 TILE_STEP = 64  # a small graph's one tile is a multiple of this wide
 EXTRA_BYTES = (
     WORKING_BYTES // 2
@@ -66,8 +68,8 @@ class SideQueries:
 
 
 def passes(scorer: Scorer, asked: dict[Side, Asked], size: int = QUERY_BLOCK) -> Iterator[list[SideQueries]]:
-    """The queries in blocks of `size`, divided among as many passes as keep them within memory; usually one."""
-    relations, held = len(scorer.snapshot.graph.relations), 0
+    """The queries in blocks, on the CPU of `size`, in as many passes as keep them within memory; usually one."""
+    relations, held, size = len(scorer.snapshot.graph.relations), 0, GPU_BLOCK if _has_gpu_tiles(scorer) else size
     blocks: dict[Side, list[Block]] = {}
 
     def take() -> list[SideQueries]:
@@ -87,9 +89,16 @@ def passes(scorer: Scorer, asked: dict[Side, Asked], size: int = QUERY_BLOCK) ->
         yield take()
 
 
+def _has_gpu_tiles(scorer: Scorer) -> bool:
+    """Whether tiles are large. A user's own `match` may need far more memory than its scores."""
+    return scorer.device == "cuda" and type(scorer.model).match in {model.match for model in MODELS.values()}
+
+
 def tile_width(scorer: Scorer) -> int:
     """The number of candidates in a tile. It doesn't depend on the shards, so neither does a score's arithmetic."""
     entities = scorer.sharding.entities
+    if _has_gpu_tiles(scorer):
+        return min(GPU_TILE, math.ceil(entities / TILE_STEP) * TILE_STEP)
     if entities >= WIDE_FROM and type(scorer.model).match is Model.match:  # a model's own may need more memory
         return WIDE_TILE
     return min(TILE, math.ceil(entities / TILE_STEP) * TILE_STEP)

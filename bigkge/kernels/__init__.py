@@ -5,20 +5,23 @@ plain torch; `cpu/` (numba) and `gpu/` (Triton) hold the tuned versions; `dispat
 """
 
 from bigkge.kernels.adagrad import adagrad_step, gather_rows
-from bigkge.kernels.dispatch import KernelChoice, kernel_environment, use_threads, using_kernels
+from bigkge.kernels.dispatch import KernelChoice, kernel_environment, use_threads, using_kernels, wants_tuned_kernels
 from bigkge.kernels.fallback import build_failure, report_build_failure
 from bigkge.kernels.losses import Loss
 from bigkge.kernels.operations import (
     add_offsets,
     answer_counts,
     attend,
+    attend_to_context,
     better_and_tied,
     block_l2_pair_scores,
     block_l2_scores,
     complex_product,
+    context_gradients,
     cubed_moduli,
     dot_pair_scores,
     dot_scores,
+    gated,
     known_cells,
     known_mask,
     l1_pair_scores,
@@ -28,6 +31,7 @@ from bigkge.kernels.operations import (
     push_top,
     rfft,
     rotate,
+    spread_edges,
     unit_length,
 )
 from bigkge.kernels.reference.losses import Offsets
@@ -40,14 +44,17 @@ __all__ = [
     "add_offsets",
     "answer_counts",
     "attend",
+    "attend_to_context",
     "better_and_tied",
     "block_l2_pair_scores",
     "block_l2_scores",
     "build_failure",
     "complex_product",
+    "context_gradients",
     "cubed_moduli",
     "dot_pair_scores",
     "dot_scores",
+    "gated",
     "gather_rows",
     "kernel_environment",
     "known_cells",
@@ -60,7 +67,9 @@ __all__ = [
     "report_build_failure",
     "rfft",
     "rotate",
+    "spread_edges",
     "unit_length",
     "use_threads",
     "using_kernels",
+    "wants_tuned_kernels",
 ]

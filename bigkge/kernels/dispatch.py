@@ -2,7 +2,8 @@
 
 A tuned kernel has the file name, the function name and the arguments of its reference: `cpu/distances.py` has an
 `l1_scores`, as `reference/distances.py` has. It is imported on first use, so the reference needs neither numba nor
-Triton. It may return `NotImplemented` for arguments that it has no code for.
+Triton. It may return `NotImplemented` for arguments that it has no code for. On a GPU, each is checked against its
+reference before its first use.
 """
 
 import functools
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from bigkge.errors import UserError
+from bigkge.kernels.checks import agrees_with_reference
 from bigkge.kernels.fallback import BuildError, report_build_failure
 
 T = TypeVar("T")
@@ -55,6 +57,10 @@ def kernel_environment(choice: KernelChoice = "tuned") -> dict[str, str]:
     return {VARIABLE: "reference"} if "reference" in (choice, _environment_choice()) else {}
 
 
+def wants_tuned_kernels() -> bool:
+    return _choice.get() == "tuned" and _environment_choice() == "tuned"
+
+
 def run(reference: Callable[..., T], *arguments: Any) -> T:
     """The result of `reference(*arguments)`, from its tuned version if that is wanted, exists and can be built."""
     result = run_tuned(reference.__module__.rpartition(".")[2], reference.__name__, *arguments)
@@ -63,14 +69,33 @@ def run(reference: Callable[..., T], *arguments: Any) -> T:
 
 def run_tuned(file: str, function: str, *arguments: Any) -> Any:
     """The result of a tuned kernel; `NotImplemented` if it is not wanted, does not exist or can't be built."""
-    if _choice.get() == "tuned" and _environment_choice() == "tuned":
-        backend = _backend_for(arguments)
-        if backend and (tuned := _tuned_version(f"{backend}.{file}", function)):
-            try:
+    device = _device_of(arguments) if wants_tuned_kernels() else None
+    if device is not None and (tuned := _tuned_version(f"{_backend(device)}.{file}", function)):
+        try:
+            if device.type == "cpu" or passes_check(file, function, device):
                 return tuned(*arguments)
-            except BuildError as error:
-                report_build_failure(str(error))
+        except BuildError as error:
+            report_build_failure(str(error))
     return NotImplemented
+
+
+@functools.cache
+def passes_check(file: str, function: str, device: torch.device) -> bool:
+    """Whether a tuned kernel can be built for a device, and agrees with its reference there. If not, it warns."""
+    name, tuned = f"{file}.{function}", _tuned_version(f"{_backend(device)}.{file}", function)
+    try:
+        if tuned and agrees_with_reference(name, tuned, device):
+            return True
+        report_build_failure(f"{name} differs from its reference on {device}")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a driver or a library that is too old can raise anything
+        report_build_failure(str(error if isinstance(error, BuildError) else BuildError.of(name, error)))
+    return False
+
+
+def _backend(device: torch.device) -> str:
+    return BACKENDS["cpu" if device.type == "cpu" else "cuda"]
 
 
 def _environment_choice() -> str:
@@ -80,15 +105,15 @@ def _environment_choice() -> str:
     return choice
 
 
-def _backend_for(arguments: tuple[Any, ...]) -> str | None:
-    """The package of tuned kernels for the tensors' device; None if they are empty, or of a type that none takes."""
+def _device_of(arguments: tuple[Any, ...]) -> torch.device | None:
+    """The tensors' one device; None if it has no tuned kernels, or they are empty or of a type that none takes."""
     devices = set()
     for argument in arguments:
         if isinstance(argument, Tensor):
-            if argument.dtype not in TUNED_DTYPES or not argument.numel():
+            if argument.dtype not in TUNED_DTYPES or not argument.numel() or not (argument.is_cpu or argument.is_cuda):
                 return None
-            devices.add("cpu" if argument.is_cpu else argument.device.type)
-    return BACKENDS.get(devices.pop()) if len(devices) == 1 else None
+            devices.add(argument.device)
+    return devices.pop() if len(devices) == 1 else None
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What happens when a tuned kernel can't be built: one warning, and the reference's result in its place."""
+"""When a tuned kernel can't be built, or fails its check: one warning, and the reference's result in its place."""
 
 import logging
 import threading
@@ -21,14 +21,14 @@ class BuildError(Exception):
 
 
 def report_build_failure(failure: str) -> None:
-    """Warn that a tuned kernel can't be built, here or in a worker. Only a process's first failure is shown."""
+    """Warn that a tuned kernel can't be used, here or in a worker. Only a process's first failure is shown."""
     global _first_failure
     with _lock:
         if _first_failure is not None:
             return
         _first_failure = failure
     log.warning(
-        "a tuned kernel can't be built (%s), so plain torch is used, which is slower; "
+        "a tuned kernel can't be used (%s), so plain torch is used, which is slower; "
         "kernels=reference or BIGKGE_KERNELS=reference does that without this warning",
         failure,
     )

@@ -10,7 +10,20 @@ import torch
 from torch import Tensor
 
 from bigkge.kernels.dispatch import run
-from bigkge.kernels.reference import attention, distances, fourier, known, pairs, products, ranking, rotation, vectors
+from bigkge.kernels.reference import (
+    attention,
+    context,
+    distances,
+    fourier,
+    known,
+    pairs,
+    products,
+    ranking,
+    rotation,
+    vectors,
+)
+from bigkge.kernels.reference.adagrad import Piece
+from bigkge.kernels.reference.context import Context
 
 
 def l1_scores(query: Tensor, candidates: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -59,7 +72,7 @@ def dot_pair_scores(query: Tensor, answers: Tensor) -> Tensor:
     return run(pairs.dot_pair_scores, query, answers)
 
 
-def unit_length(x: Tensor, shortest: float = 1e-12) -> Tensor:
+def unit_length(x: Tensor, shortest: float = vectors.SHORTEST) -> Tensor:
     """`x / max(‖x‖, shortest)`, row by row. With `shortest=1`, that only scales back into the unit ball."""
     return run(vectors.unit_length, x, float(shortest))
 
@@ -74,6 +87,11 @@ def complex_product(x: Tensor, real: Tensor, imag: Tensor, conjugate: bool = Fal
 def cubed_moduli(real: Tensor, imag: Tensor) -> Tensor:
     """`Σ |real + i·imag|³`, row by row."""
     return run(vectors.cubed_moduli, real, imag)
+
+
+def gated(x: Tensor) -> Tensor:
+    """`(1 − σ(gate)) ∘ tanh(value)`, for rows (..., 2k) that hold the gates and then the values."""
+    return run(vectors.gated, x)
 
 
 def rotate(points: Tensor, quaternions: Tensor, inverse: bool = False) -> Tensor:
@@ -103,6 +121,27 @@ def attend(probe: Tensor, context: Tensor, present: Tensor) -> Tensor:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (probe, context, present))
         raise ValueError(f"expected (..., dim), (..., count, dim) and (..., count), got {shapes}")
     return run(attention.attend, probe, context, present)
+
+
+def attend_to_context(probe: Tensor, neighbours: Context) -> Tensor:
+    """`attend` for probes (2, count, dim), over rotated rows of a table. Autograd does not see it."""
+    return run(context.attend_to_context, probe, neighbours)
+
+
+def context_gradients(probe: Tensor, neighbours: Context, grad: Tensor) -> tuple[Tensor, Piece, Piece]:
+    """From the gradient by `attend_to_context`, those by the probes, the entities' rows and the quaternions' rows."""
+    return run(context.context_gradients, probe, neighbours, grad)
+
+
+def spread_edges(
+    keys: Tensor, starts: Tensor, relations: int, anchors: Tensor, turns: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Up to `count` of each anchor's triples, evenly spaced round a circle from its place `turns` on.
+
+    `keys` and `starts` are as in `known_mask`, and `anchors` has one axis. Gives the triples' answers, their relations,
+    and which are present: (anchors, count). An absent one has the answer 0 and the relation 0.
+    """
+    return run(known.spread_edges, keys, starts, relations, anchors, turns, count)
 
 
 def known_mask(
@@ -158,14 +197,13 @@ def known_cells(known: np.ndarray, first_keys: np.ndarray, count: int, width: in
     return run(ranking.known_cells, _as_ids(known), _as_ids(first_keys), count, width).numpy()
 
 
-def push_top(best: np.ndarray, best_ids: np.ndarray, queries: np.ndarray, ids: np.ndarray, scores: Tensor) -> None:
+def push_top(best: Tensor, best_ids: Tensor, queries: np.ndarray, ids: np.ndarray, scores: Tensor) -> None:
     """Merge a tile of scores (queries, ids) into the rows `queries` of `best` and `best_ids` (all queries, top).
 
     Those start as -inf and -1, and each row is kept as a heap with its worst answer first. Of equal scores, the lower
     id is the better. No query may be named twice in one call.
     """
-    heaps = torch.from_numpy(best), torch.from_numpy(best_ids)
-    run(ranking.push_top, *heaps, _as_ids(queries), _as_ids(ids), scores.cpu())
+    run(ranking.push_top, best, best_ids, _as_ids(queries).to(best.device), _as_ids(ids).to(best.device), scores)
 
 
 def _as_ids(array: np.ndarray) -> Tensor:

@@ -1,6 +1,7 @@
 """What every model gives the trainer and the evaluator."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -8,6 +9,7 @@ import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 from torch import Tensor, nn
 
+from bigkge.kernels.triples import Family
 from bigkge.models.comparators import Comparator, Dot
 from bigkge.models.relations import Relations
 
@@ -60,6 +62,22 @@ class Neighbours:
     present: Tensor  # (..., neighbours) false where an entity has fewer
 
 
+@dataclass(frozen=True)
+class SampledContext:
+    """The neighbours of a step's entities, which are never gathered: the model only attends over them."""
+
+    attend: Callable[[Tensor], Tensor]  # of probes (2, entities, dim)
+    present: Tensor  # (2, entities, neighbours)
+
+
+@dataclass(frozen=True)
+class FusedForm:
+    """Which of the fused steps a model has, and the names of the parameters that it takes."""
+
+    family: Family
+    tables: tuple[str, ...]
+
+
 class Model(nn.Module, ABC):
     """A scoring function. It holds the relations' parameters, and is handed entity vectors.
 
@@ -72,6 +90,7 @@ class Model(nn.Module, ABC):
     first_stage_share: ClassVar[float] = 0.5
     search_ranges: ClassVar[dict[str, tuple[float, float]]] = {}  # of its own settings, for a sweep
     has_quick_step: ClassVar[bool] = False  # true where a small graph can afford twice the default dimension
+    has_heavy_step: ClassVar[bool] = False  # true where a triple takes far more memory than a few vectors
     pooled: ClassVar[bool] = False  # true for a `PooledModel`, whose relations are networks that a pool holds
 
     comparator: Comparator
@@ -131,9 +150,23 @@ class Model(nn.Module, ABC):
         return False
 
     @property
-    def bilinear_tables(self) -> tuple[str, ...]:
-        """For a model that is just `Re Σᵢ hᵢ rᵢ t̄ᵢ`, the parameters that hold `r`. Such a model has a fused step."""
-        return ()
+    def fused_form(self) -> FusedForm | None:
+        """A built-in model's fused step, in its present stage."""
+        return None
+
+    @property
+    def stacks_sides(self) -> bool:
+        """Whether a built-in model trains on both sides at once, through `score_both_sides` or a pool."""
+        return False
+
+    def score_both_sides(
+        self, vectors: Tensor, relation: Tensor, context: SampledContext | None
+    ) -> tuple[Tensor, Tensor]:
+        """A step's scores: (2 × chunks, triples) of the answers, and (2 × chunks, triples, negatives).
+
+        `vectors` (2, chunks, triples + negatives, dim) has each chunk's answers and then its negatives, tails first.
+        """
+        raise NotImplementedError
 
     @property
     def neighbours(self) -> int:
@@ -172,6 +205,10 @@ class Model(nn.Module, ABC):
     def relation_tables(self) -> dict[str, nn.Parameter]:
         """The parameters that have a row for each relation."""
         return {name: p for name, p in self.named_parameters() if p.dim() > 1 and len(p) == self.relations}
+
+    def sparse_parameters(self) -> list[nn.Parameter]:
+        """The parameters of which a step uses only the rows that it looks up, as `parameter[ids]`."""
+        return [table for table in self.relation_tables().values() if table.dim() > 1]
 
     def entity_size(self, entities: Tensor, power: int) -> Tensor:
         """What regularisation shrinks: `Σ|x|²` for L2 and `Σ|x|³` for N3. (..., dim) gives (...)."""

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from bigkge import kernels
-from bigkge.models.base import Model, ModelSettings, Query, Side, rounded
+from bigkge.models.base import SIDES, FusedForm, Model, ModelSettings, Query, SampledContext, Side, rounded
 from bigkge.models.comparators import L1, L2
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS
 from bigkge.models.relations import Relations
@@ -59,6 +59,24 @@ class TransE(Model):
     def default_scale(self) -> float:
         return min(8 / self.dim, self.dim**-0.5)
 
+    @property
+    def fused_form(self) -> FusedForm | None:
+        return FusedForm("translation", ("operator.translations",)) if isinstance(self.comparator, L1) else None
+
+    @property
+    def stacks_sides(self) -> bool:
+        return True
+
+    def score_both_sides(
+        self, vectors: Tensor, relation: Tensor, context: SampledContext | None
+    ) -> tuple[Tensor, Tensor]:
+        answers, negatives = vectors.split([relation.shape[1], vectors.shape[2] - relation.shape[1]], dim=2)
+        queries = [TransE.transform(self, answers[1 - n], *self.orient(relation, side)) for n, side in enumerate(SIDES)]
+        both = torch.cat([query.vector for query in queries])
+        return self.comparator.pairs(both, answers.flatten(0, 1)), self.comparator.all_pairs(
+            both, negatives.flatten(0, 1)
+        )
+
     def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
         return Query(self.operator(anchor, relation) if side == "tail" else -self.operator(-anchor, relation), side)
 
@@ -89,8 +107,8 @@ class DistMult(Model):
         diagonals.sign_().mul_(RELATION_MODULUS)
 
     @property
-    def bilinear_tables(self) -> tuple[str, ...]:
-        return ("operator.diagonals",) if type(self) is DistMult else ()  # a subclass may score otherwise
+    def fused_form(self) -> FusedForm | None:
+        return FusedForm("bilinear", ("operator.diagonals",))
 
     def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
         return Query(self.operator(anchor, relation), side)
@@ -125,8 +143,8 @@ class ComplEx(Model):
         fill_with_rotations(self.operator.real, self.operator.imag)
 
     @property
-    def bilinear_tables(self) -> tuple[str, ...]:
-        return ("operator.real", "operator.imag") if type(self) is ComplEx else ()  # a subclass may score otherwise
+    def fused_form(self) -> FusedForm | None:
+        return FusedForm("bilinear", ("operator.real", "operator.imag"))
 
     def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
         # The kernel is the operator's product in one pass; the operator's own forward and backward take some twenty.

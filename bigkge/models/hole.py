@@ -9,7 +9,7 @@ from torch.fft import irfft
 
 from bigkge import kernels
 from bigkge.kernels import rfft
-from bigkge.models.base import Model, ModelSettings, Query, Side
+from bigkge.models.base import FusedForm, Model, ModelSettings, Query, Side
 from bigkge.models.baselines import BILINEAR_DEFAULTS, BILINEAR_PRIOR_DEFAULTS, fill_with_rotations
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
@@ -73,6 +73,12 @@ class HolE(Model):
 
     def initialise_for_prior(self) -> None:
         fill_with_rotations(self.operator.real, self.operator.imag)
+        own_mirrors = [0] if self.dim % 2 else [0, -1]  # the frequencies at which a real vector's spectrum is real
+        self.operator.imag[:, own_mirrors] = 0
+
+    @property
+    def fused_form(self) -> FusedForm | None:
+        return None if self.dim % 2 else FusedForm("spectral", ("operator.real", "operator.imag"))
 
     def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
         apply = self.operator.transposed if side == "tail" else self.operator

@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bigkge.kernels import linear
+from bigkge.kernels import dot_scores, gated, linear
 from bigkge.models.base import AS_BOOL, ModelSettings
-from bigkge.models.pooled import PooledModel, Shape
+from bigkge.models.pooled import Dropout, PooledModel, Shape
 from bigkge.models.relations import Relations
 
 
@@ -24,8 +24,7 @@ class Gate:
         self.shapes: list[Shape] = [(2 * self.width, dim)]
 
     def __call__(self, weights: Sequence[Tensor], anchors: Tensor) -> Tensor:
-        gate, value = linear(anchors, weights[0]).chunk(2, dim=-1)
-        return torch.sigmoid(-gate) * torch.tanh(value)
+        return gated(dot_scores(anchors, weights[0]))
 
 
 class MLP:
@@ -38,7 +37,7 @@ class MLP:
 
     def __call__(self, weights: Sequence[Tensor], anchors: Tensor) -> Tensor:
         for weight, bias in zip(weights[::2], weights[1::2], strict=True):
-            anchors = torch.relu(linear(anchors, weight) + bias)
+            anchors = torch.relu(dot_scores(anchors, weight) + bias)
         return anchors
 
 
@@ -55,10 +54,12 @@ class CNN:
         self.shapes: list[Shape] = [(first, 9), (1, first), (second, 9 * first), (1, second)]
 
     def __call__(self, weights: Sequence[Tensor], anchors: Tensor) -> Tensor:
-        image = anchors.reshape(-1, 1, *self.grid)
+        chunks, triples, _ = anchors.shape
+        image = anchors.transpose(0, 1).reshape(triples, chunks, *self.grid)  # a chunk is a group of channels
         for weight, bias in zip(weights[::2], weights[1::2], strict=True):
-            image = functional.conv2d(image, weight.view(len(weight), -1, 3, 3), bias[0], padding=self.padding).relu()
-        return image.flatten(1)
+            filters = weight.reshape(bias.numel(), -1, 3, 3)
+            image = functional.conv2d(image, filters, bias.flatten(), padding=self.padding, groups=chunks).relu()
+        return image.reshape(triples, chunks, -1).transpose(0, 1)
 
 
 NETWORKS: dict[str, type[Gate | MLP | CNN]] = {"gate": Gate, "mlp": MLP, "cnn": CNN}
@@ -114,16 +115,10 @@ class ParamE(PooledModel):
             for shape in self.network.shapes
         ]
 
-    def hidden(self, weights: Sequence[Tensor], anchors: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        hidden = self.network(weights, _dropout(anchors, self.settings.input_dropout, generator))
-        return _dropout(hidden, self.settings.dropout, generator)
+    def hidden(self, weights: Sequence[Tensor], anchors: Tensor, dropout: Dropout | None = None) -> Tensor:
+        if dropout is None:
+            return self.network(weights, anchors)
+        return dropout(self.network(weights, dropout(anchors, self.settings.input_dropout)), self.settings.dropout)
 
     def project(self, hidden: Tensor) -> Tensor:
         return linear(hidden, self.projection.weight) + self.projection.bias
-
-
-def _dropout(values: Tensor, share: float, generator: torch.Generator | None) -> Tensor:
-    """The values after dropout drawn from `generator`, or unchanged if there is none."""
-    if generator is None or not share:
-        return values
-    return values * torch.rand(values.shape, generator=generator, device=values.device).ge_(share).div_(1 - share)

@@ -10,10 +10,14 @@ from torch import Tensor, nn
 from bigkge.models.base import Model, Query, Side
 
 Shape = tuple[int, int]  # every weight is a matrix; a bias has one row
+Dropout = Callable[[Tensor, float], Tensor]  # drops a share of some values
 
 
 class Architecture(Protocol):
-    """The form of one relation's network: its weights' shapes, and its function of those weights and anchors."""
+    """The form of one relation's network: its weights' shapes, and its function of those weights and anchors.
+
+    It works on chunks that each have their own weights: (chunks, rows, columns) and (chunks, triples, dim).
+    """
 
     width: int  # of its output
     shapes: list[Shape]
@@ -28,7 +32,7 @@ class PooledModel(Model):
     steps. For inference, whoever reads the networks sets `weights_of`.
     """
 
-    pooled = True
+    pooled = has_heavy_step = True
     network: Architecture
     weights_of: Callable[[int], Sequence[Tensor]]
 
@@ -37,8 +41,8 @@ class PooledModel(Model):
         """The starting weights of one relation, in the order of `network.shapes`."""
 
     @abstractmethod
-    def hidden(self, weights: Sequence[Tensor], anchors: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """One relation's outputs (triples, width) for anchors (triples, dim). Dropout applies with a `generator`."""
+    def hidden(self, weights: Sequence[Tensor], anchors: Tensor, dropout: Dropout | None = None) -> Tensor:
+        """The outputs (chunks, triples, width) of each chunk's network, for anchors (chunks, triples, dim)."""
 
     @abstractmethod
     def project(self, hidden: Tensor) -> Tensor:
@@ -58,6 +62,10 @@ class PooledModel(Model):
     def by_relation(self) -> bool:
         return True
 
+    @property
+    def stacks_sides(self) -> bool:
+        return True
+
     def relation_tables(self) -> dict[str, nn.Parameter]:
         return {}
 
@@ -66,4 +74,5 @@ class PooledModel(Model):
 
     def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
         chunks = zip(relation[:, 0].tolist(), anchor, strict=True)
-        return Query(self.project(torch.stack([self.hidden(self.weights_of(r), rows) for r, rows in chunks])), side)
+        hidden = [self.hidden([matrix[None] for matrix in self.weights_of(r)], rows[None]) for r, rows in chunks]
+        return Query(self.project(torch.cat(hidden)), side)

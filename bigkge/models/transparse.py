@@ -8,7 +8,18 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from bigkge.kernels import unit_length
-from bigkge.models.base import OTHER, Inherited, Model, Query, Side, TwoStageSettings, rounded
+from bigkge.models.base import (
+    OTHER,
+    SIDES,
+    FusedForm,
+    Inherited,
+    Model,
+    Query,
+    SampledContext,
+    Side,
+    TwoStageSettings,
+    rounded,
+)
 from bigkge.models.baselines import TransE, TransESettings
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
@@ -54,21 +65,35 @@ class SparseMatrixOperator(AbstractDynamicOperator):
         entries = torch.zeros(int(free.sum()))
         entries[self.start.unsqueeze(1) + torch.arange(self.dim)] = 1
         self.entries = nn.Parameter(entries)
+        self._most_free: int | None = None
+
+    @property
+    def most_free(self) -> int:
+        """Found on first use, by when a stored run has put in its own `free`."""
+        self._most_free = self._most_free or int(self.free.max())
+        return self._most_free
 
     def matrices(self, relation: Tensor) -> Tensor:
         """The dense matrices (..., dim, dim) of relations (...)."""
-        dim, relation = self.dim, relation.unsqueeze(-1)
-        free, every = self.free[relation], torch.arange(dim * dim, device=relation.device)
-        # Only the places that these relations use are visited, except on a GPU, where `int()` would synchronise.
-        rank = every[: int(free.max())] if free.is_cpu and free.numel() else every
-        is_free = rank < free
-        places = self.start[relation] + rank * is_free
-        entries = self.entries.gather(0, places.flatten()).view_as(places) * is_free
+        dim, flat, device = self.dim, relation.flatten(), relation.device
+        free = self.free[flat]
+        if free.is_cpu:  # only the free entries
+            owner = torch.repeat_interleave(free)
+            rank = torch.arange(len(owner)) - (free.cumsum(0) - free).take(owner)
+            entries = self.entries[self.start[flat].take(owner) + rank]
+        else:  # as many for each relation as any has, since shapes that depend on the relations would synchronise
+            owner, rank = torch.arange(len(flat), device=device)[:, None], torch.arange(self.most_free, device=device)
+            entries = self.entries[self.start[flat, None] + rank % free[:, None]] * (rank < free[:, None])
         if not self.structured:
-            unshifted = dim + (rank - 2 * dim - self.shift[relation]) % max(dim * dim - dim, 1)
+            unshifted = dim + (rank - 2 * dim - self.shift[flat].take(owner)) % max(dim * dim - dim, 1)
             rank = torch.where(rank < dim, rank, unshifted)
-        cells = torch.empty_like(every).scatter_(0, self.rank, every)[rank].expand_as(places)
-        return entries.new_zeros(*places.shape[:-1], dim * dim).scatter_(-1, cells, entries).unflatten(-1, (dim, dim))
+        cells = torch.empty_like(self.rank).scatter_(0, self.rank, torch.arange(dim * dim, device=device))
+        places = cells.take(rank).add(owner, alpha=dim * dim).flatten()
+        return (
+            entries.new_zeros(len(flat) * dim * dim)
+            .scatter_(0, places, entries.flatten())
+            .view(*relation.shape, dim, dim)
+        )
 
     def forward(self, embeddings: Tensor, operator_idxs: Tensor) -> Tensor:
         return project(self.matrices(operator_idxs), embeddings.unsqueeze(-2)).squeeze(-2)
@@ -106,6 +131,7 @@ class TranSparse(TransE):
         "weights": "bern",
     }
     stages = ("transe", "transparse")
+    has_heavy_step = True
 
     def __init__(self, settings: TranSparseSettings, relations: Relations) -> None:
         super().__init__(settings, relations)
@@ -137,6 +163,25 @@ class TranSparse(TransE):
     @property
     def by_relation(self) -> bool:
         return self.stage != "transe"
+
+    @property
+    def fused_form(self) -> FusedForm | None:
+        return None if self.by_relation else super().fused_form
+
+    @property
+    def stacks_sides(self) -> bool:
+        return not (self.by_relation and self.settings.reciprocal)  # where an entity has another matrix on each side
+
+    def score_both_sides(
+        self, vectors: Tensor, relation: Tensor, context: SampledContext | None
+    ) -> tuple[Tensor, Tensor]:
+        if self.by_relation:
+            roles = ["shared"] if "shared" in self.sparse else SIDES
+            vectors = project(torch.stack([self.sparse_operator(r).matrices(relation[:, 0]) for r in roles]), vectors)
+        return super().score_both_sides(vectors, relation, context)
+
+    def sparse_parameters(self) -> list[nn.Parameter]:
+        return [*super().sparse_parameters(), *(self.sparse_operator(role).entries for role in self.sparse)]
 
     def transform(self, anchor: Tensor, relation: Tensor, side: Side) -> Query:
         if not self.by_relation:

@@ -50,7 +50,7 @@ def create_run(
     if own:
         claim_own_dataset(folder, RUN)
     memory = memory_budget(config, worker_group)
-    to_prepare = config.memory and max(memory - PROCESS_BYTES, LEAST_TO_PREPARE)
+    to_prepare = config.memory and max(memory.host - PROCESS_BYTES, LEAST_TO_PREPARE)
     dataset = obtain_dataset(config.data, folder / OWN_DATASET, to_prepare, working)
     triples = {split: dataset.triples[split] for split in SPLITS}
     _check_splits(dataset, config, overrides)
@@ -67,7 +67,7 @@ def create_run(
     sharding = Sharding(dataset.entities, workload.choose(memory, config.shards, config.resident)[0], config.seed)
     _check_disks(folder, working, workload, validating=bool(config.eval.every))
     warm = warm_start(config, dataset, implies)
-    to_sort = workload.bucketing_bytes(min(memory, free_memory("cpu")), sharding.shards)
+    to_sort = workload.bucketing_bytes(min(memory.host, free_memory("cpu")), sharding.shards)
     write_buckets(working / EDGES, splits, sharding, to_sort)
     release_freed_memory()
     edges = StoredFile(EDGES, file_checksum(working / EDGES))

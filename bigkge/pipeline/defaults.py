@@ -1,6 +1,6 @@
 """The defaults that follow the graph: its size, how many triples each entity has, and whether it has types.
 
-They never depend on the machine, so that the same command gives the same run anywhere.
+Only the batch size depends on the device, and nothing on the machine, so that a command gives the same run anywhere.
 """
 
 import math
@@ -10,9 +10,15 @@ from bigkge.config import Config, Overrides, parse
 from bigkge.data.dataset import Dataset
 from bigkge.models.base import TwoStageSettings, rounded
 from bigkge.models.registry import MODELS, model_class
+from bigkge.training.settings import TrainSettings
 
 FEWEST_STEPS = 32  # in an epoch, which smaller batches give a small graph
 SMALLEST_BATCH = 32
+# A GPU is busy only with large batches, but an epoch of too few steps learns less.
+FEWEST_GPU_STEPS = 64
+GPU_BATCH = 32_768
+RELATION_RATE_BY_BATCH = 0.2  # an exponent. Relations are in every step, so fewer steps slow them down the most.
+HEAVY_GPU_BATCH = 8192  # for a model with matrices, networks or context, whose step takes far more memory
 
 # A run has as many epochs as take some number of triples, within bounds. Validation may stop it sooner.
 FEWEST_EPOCHS = 10
@@ -91,8 +97,12 @@ def fit_to_graph(config: Config, overrides: Overrides, graph: GraphSize) -> Conf
     if config.train.prior and config.model.name in MODELS:
         config = with_defaults(_size(config, overrides, graph))
         config = with_defaults(_objective(config, graph))
-    batch_size = min(config.train.batch_size, max(SMALLEST_BATCH, 2 ** (graph.triples // FEWEST_STEPS).bit_length()))
-    config = with_defaults({"train.epochs": fixed_epochs(graph.triples), "train.batch_size": batch_size})
+    config = with_defaults(
+        {"train.epochs": fixed_epochs(graph.triples), "train.batch_size": _batch_size(config, graph)}
+    )
+    if config.train.prior and config.train.n3 and "train.batch_size" not in overrides:
+        faster = max(config.train.batch_size / TrainSettings().batch_size, 1) ** RELATION_RATE_BY_BATCH
+        config = with_defaults({"train.relation_rate": rounded(config.train.relation_rate * faster)})
     if config.train.prior and config.eval.every and graph.has_valid:
         config = with_defaults({"eval.sample": LARGE_VALIDATION_SAMPLE} if graph.entities > LARGE_ENTITIES else {})
         config = with_defaults({"eval.every": _epochs_between_validations(config, graph)})
@@ -103,6 +113,16 @@ def fit_to_graph(config: Config, overrides: Overrides, graph: GraphSize) -> Conf
         share = 0 if config.init else model_class(config.model.name).first_stage_share
         config = config.replace({"model.first_stage_epochs": int(config.train.epochs * share)})
     return config
+
+
+def _batch_size(config: Config, graph: GraphSize) -> int:
+    """The model's own, or on a GPU a larger one, as far as that leaves an epoch enough steps."""
+    size = min(config.train.batch_size, max(SMALLEST_BATCH, 2 ** (graph.triples // FEWEST_STEPS).bit_length()))
+    if config.device != "cuda" or "batch_size" in model_class(config.model.name).defaults_for(config.model):
+        return size
+    is_light = config.model.name in MODELS and not model_class(config.model.name).has_heavy_step
+    largest = GPU_BATCH if is_light and config.train.negatives <= TrainSettings().negatives else HEAVY_GPU_BATCH
+    return max(size, min(largest, 2 ** (graph.triples // FEWEST_GPU_STEPS).bit_length() // 2))
 
 
 def _size(config: Config, overrides: Overrides, graph: GraphSize) -> Overrides:

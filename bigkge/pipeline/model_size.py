@@ -23,7 +23,8 @@ SCORE_COPIES = 6  # of a score, for two sides: itself, its gradient, and its mas
 CONTEXT_SCORES = 3  # a model with context compares each pair this many ways
 RELATION_SCORE_COPIES = 8  # in relation prediction, for two directions: scores, log-softmax and their gradients
 MATRIX_COPIES = 32  # of a chunk's d² matrix: two roles on two sides, each with int64 indices, entries and gradients
-NETWORK_COPIES = 4  # of one network: gradients of the two batches in flight, for two sides
+NETWORK_COPIES = 6  # of a chunk's network, for two sides: those of the two batches in flight, and a gradient
+SPREAD = 32  # a visit has this many times fewer triples than the graph, where many shards are streamed
 SMALLEST_CHUNK = 8  # triples; chunks of one relation are seldom cut smaller
 
 
@@ -68,15 +69,17 @@ class ModelSize:
 
         batch, negatives = min(train.batch_size, graph.triples), min(train.negatives, graph.entities)
         chunks, width, network, matrix = math.ceil(batch / min(train.chunk_size, batch)), dim, 0, 0
-        if model.by_relation and (train.uses_counts or not model.pooled):
-            chunks = min(max(chunks, graph.relations), math.ceil(batch / SMALLEST_CHUNK))
+        if model.by_relation:  # chunks are cut smaller where a relation has too few triples to fill them
+            filled = min(max(graph.triples // (SPREAD * graph.relations), SMALLEST_CHUNK), train.chunk_size)
+            chunks = min(max(chunks, graph.relations), math.ceil(batch / filled))
+        networks = chunks
         if isinstance(model, PooledModel):
             network, width = model.network_size, dim + model.network.width
             chunks = chunks if train.uses_counts else min(chunks, MAX_NEGATIVE_SETS)
         elif model.by_relation:
             matrix = dim**2
         rows = 2 * (batch + chunks * negatives) * (1 + model.neighbours)
-        floats = ROW_COPIES * rows * width + MATRIX_COPIES * chunks * matrix + NETWORK_COPIES * network
+        floats = ROW_COPIES * rows * width + MATRIX_COPIES * chunks * matrix + NETWORK_COPIES * networks * network
         floats += SCORE_COPIES * batch * negatives * (CONTEXT_SCORES if model.neighbours else 1)
         if train.relation_prediction:
             floats += RELATION_SCORE_COPIES * batch * relations

@@ -10,13 +10,13 @@ import numpy as np
 from bigkge.config import RELATION_WEIGHT, Config, Overrides, parse, with_paths
 from bigkge.data.generate import generate
 from bigkge.errors import UserError
-from bigkge.hardware import free_memory, usable_cores
+from bigkge.hardware import free_memory, local_device, usable_cores
 from bigkge.location import Location
 from bigkge.models.base import TwoStageSettings
 from bigkge.pipeline.defaults import GraphSize, fit_to_graph
 from bigkge.pipeline.inputs import obtain_dataset
 from bigkge.pipeline.run import Run
-from bigkge.pipeline.sizing import Workload
+from bigkge.pipeline.sizing import Budget, Workload
 from bigkge.pipeline.train import train
 from bigkge.pipeline.workers import place
 from bigkge.storage.arrays import StoredFile, open_arrays, write_arrays
@@ -42,7 +42,8 @@ def plan(overrides: Overrides) -> dict[str, Any]:
         size = GraphSize(entities, relations, triples)
         config = fit_to_graph(config, settings, size)
         workload = Workload.of(config, size)
-        memory = config.memory or free_memory("cpu") // max(config.workers or 0, 1)
+        gpu = (config.memory or free_memory(local_device("cuda"))) if config.device == "cuda" else None
+        memory = Budget(config.memory or free_memory("cpu") // max(config.workers or 0, 1), gpu)
         shards, resident = workload.choose(memory, config.shards, config.resident)
         seconds = _epoch_seconds(config, workload, shards, resident, Path(temporary))
     first = min(getattr(config.model, "first_stage_epochs", 0), config.train.epochs)
@@ -54,6 +55,7 @@ def plan(overrides: Overrides) -> dict[str, Any]:
         "workers": config.workers,
         "table_bytes": workload.table_bytes,
         "memory_bytes": workload.peak_bytes(shards, resident),
+        "gpu_memory_bytes": workload.gpu_bytes(shards, resident),
         "disk_bytes": workload.disk_bytes(validating=bool(config.eval.every)),
         "epochs": config.train.epochs,
         "epoch_seconds": seconds[-1],
@@ -109,7 +111,7 @@ def _seconds_per_indexed_triple() -> float:
     heads, tails = np.random.default_rng(0).integers(1 << 18, size=(2, 1 << 19), dtype=np.int32)
     started = time.perf_counter()
     for anchors, answers in ((heads, tails), (tails, heads)):
-        KnownAnswers.of(anchors, np.zeros_like(anchors), answers, 1 << 18, 1, "cpu")
+        KnownAnswers.of(anchors, np.zeros_like(anchors), answers, 1 << 18, 1)
     return (time.perf_counter() - started) / len(heads)
 
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 from bigkge.data.dataset import is_dataset
 from bigkge.data.output import write_tables
 from bigkge.errors import BigKGEError, UserError
+from bigkge.hardware import computing
 from bigkge.inference import answers, classification, export
 from bigkge.inference.evaluation import Selection
 from bigkge.inference.filters import Filter
@@ -50,7 +51,8 @@ def survives_commits(question: Question) -> Question:
         for _ in range(RESTARTS):
             view = copy.copy(run)  # another thread may move `run` on
             try:
-                return question(view, *arguments, **keywords)
+                with computing():
+                    return question(view, *arguments, **keywords)
             except DamagedFile:
                 if not view._stored.was_overtaken():
                     raise

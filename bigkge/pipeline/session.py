@@ -58,11 +58,7 @@ class Session:
             job = Job(graph, attempt, config.train, config.seed, config.precision == "bf16", weights)
             workload = workload_of(config, Buckets(folder, graph.edges, graph.sharding, attempt.open_working()))
             memory, resident = memory_budget(config, worker_group), config.resident
-            if (
-                resident
-                and "resident" not in overrides
-                and workload.peak_bytes(graph.sharding.shards, resident) > memory
-            ):
+            if resident and "resident" not in overrides and not workload.fits(memory, graph.sharding.shards, resident):
                 resident = None  # it was chosen for another machine, or by an earlier release
             config = config.replace({"resident": workload.choose(memory, config.shards, resident)[1]})
             worker_group.start(job)

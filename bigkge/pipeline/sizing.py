@@ -9,7 +9,7 @@ from bigkge.config import Config
 from bigkge.errors import UserError
 from bigkge.inference.scorer import KEPT_BYTES, VECTORS_PER_TRIPLE, WORKING_BYTES
 from bigkge.pipeline.defaults import GraphSize
-from bigkge.pipeline.model_size import FLOAT, MB, PROCESS_BYTES, RELATION_COPIES, ModelSize, too_small
+from bigkge.pipeline.model_size import FLOAT, MB, PROCESS_BYTES, RELATION_COPIES, ModelSize, in_units, too_small
 from bigkge.storage.bucketing import BYTES_PER_TRIPLE
 from bigkge.storage.counts import types_kept_apart
 from bigkge.storage.sharding import MAX_ENTITIES, MAX_SHARDS
@@ -30,7 +30,8 @@ SIDES = 2
 
 # A visit's index. One is held for this visit and, unless every shard is resident, one for the next.
 ENTITY_INDEX = SIDES * INDEX + 2 * INDEX  # where its known answers begin; and two arrays while those are counted
-TRIPLE_INDEX = EDGE + SIDES * INDEX  # the edge, and its keys among the known answers
+TRIPLE_INDEX = SIDES * INDEX  # its keys among the known answers
+GPU_SORT = 4 * INDEX  # for each triple: torch sorts into new keys and places, through a buffer of each
 # These are for the visit under way only.
 ENTITY_ROW = INDEX + INDEX // 2  # its row of the table; and half as much again while the rows are joined
 TRIPLE_ORDER = 2 * INDEX  # its place in the shuffled order, and that order cut into chunks
@@ -64,6 +65,14 @@ STORED_PAIR = 12  # bytes on disk: row, relation and count
 
 
 @dataclass(frozen=True)
+class Budget:
+    """The bytes that a worker may use."""
+
+    host: int
+    gpu: int | None = None  # None for a worker on the CPU
+
+
+@dataclass(frozen=True)
 class Workload:
     """The sizes that decide a run's memory, and the memory for any layout of shards."""
 
@@ -78,6 +87,8 @@ class Workload:
     by_degree: bool
     uses_counts: bool
     warm_bytes: int  # that the source of a warm start takes, or 0
+    with_known: bool  # whether a visit indexes its known answers
+    on_gpu: bool
     hub: int = 0  # how many more triples the fullest shard is in than the mean one
 
     @staticmethod
@@ -85,6 +96,7 @@ class Workload:
         """The workload before the triples are counted, which takes the most pairs that they could make."""
         if graph.entities > MAX_ENTITIES:
             raise UserError(f"the graph has {graph.entities:,} entities, and the limit is {MAX_ENTITIES:,}")
+        model = ModelSize.of(config, graph)
         return Workload(
             entities=graph.entities,
             relations=graph.relations,
@@ -92,11 +104,13 @@ class Workload:
             pairs=SIDES * min(graph.triples, graph.entities * graph.relations),
             dim=config.model.dim,
             workers=config.workers or 0,
-            model=ModelSize.of(config, graph),
+            model=model,
             networks_here=not (config.workers and config.pool),
             by_degree=config.train.by_degree > 0,
             uses_counts=config.train.uses_counts,
             warm_bytes=warm_bytes,
+            with_known=bool(config.train.mask or config.train.by_degree or model.neighbours),
+            on_gpu=config.device == "cuda",
         )
 
     @property
@@ -112,25 +126,49 @@ class Workload:
         return math.ceil(self.entities / shards)
 
     def fixed_bytes(self, shards: int) -> int:
-        """What a worker holds at all times."""
-        copies = RELATION_COPIES + (2 if self.workers > 1 else 0)  # the values and the state at the last merge
-        total = PROCESS_BYTES + copies * self.model.parameter_bytes + RELATION * self.relations + BUCKET * shards**2
+        """What a worker holds on the host at all times. The model passes through there even on its way to a GPU."""
+        total = PROCESS_BYTES + RELATION * self.relations + BUCKET * shards**2 + (RAY_BYTES if self.workers else 0)
         total += PRIOR_CELL * self.relations * types_kept_apart(self.relations)
-        return total + (RAY_BYTES if self.workers else 0) + (self.model.network_bytes if self.networks_here else 0)
+        return total + (RELATION_COPIES * self.model.parameter_bytes if self.on_gpu else self._model_bytes)
 
-    def training_bytes(self, shards: int, resident: int) -> int:
-        entities, share, visits = resident * self._rows(shards), resident / shards, 1 if resident >= shards else 2
+    @property
+    def _model_bytes(self) -> int:
+        copies = RELATION_COPIES + (2 if self.workers > 1 else 0)  # the values and the state at the last merge
+        return copies * self.model.parameter_bytes + (self.model.network_bytes if self.networks_here else 0)
+
+    def _visit_sizes(self, shards: int, resident: int) -> tuple[int, float, float]:
+        """The entities, triples and pairs among some resident shards."""
+        share = resident / shards
         triples = self.triples * share**2 + self.hub * share
-        index = (visits * ENTITY_INDEX + ENTITY_ROW) * entities + (visits * TRIPLE_INDEX + TRIPLE_ORDER) * triples
+        return resident * self._rows(shards), triples, self.pairs * share if self.uses_counts else 0
+
+    def _resident_bytes(self, shards: int, resident: int) -> int:
+        """What training holds on its device, besides the model: shards, their index, and a step."""
+        (entities, triples, pairs), visits = self._visit_sizes(shards, resident), 1 if resident >= shards else 2
+        index = ENTITY_ROW * entities + (visits * EDGE + TRIPLE_ORDER + (GPU_SORT if self.on_gpu else 0)) * triples
+        if self.with_known:
+            index += visits * (ENTITY_INDEX * entities + TRIPLE_INDEX * triples)
         if self.by_degree:
             index += DEGREE_SAMPLER * entities
         if self.uses_counts:
-            pairs = self.pairs * share
             index += visits * (ENTITY_COUNTS * entities + PAIR_INDEX * pairs) + PAIR_SORT * pairs / SIDES
             index += TRIPLE_SORT * triples
-        schedule = RESIDENT_BUCKET * resident**2 + VISIT * math.comb(group_count(shards, resident), 2)
         table = slot_count(shards, resident) * self._rows(shards) * self._row_bytes
-        return int(self.fixed_bytes(shards) + table + schedule + SLACK * (self.model.step_bytes + index))
+        return int(table + SLACK * (self.model.step_bytes + index))
+
+    def training_bytes(self, shards: int, resident: int) -> int:
+        schedule = RESIDENT_BUCKET * resident**2 + VISIT * math.comb(group_count(shards, resident), 2)
+        if not self.on_gpu:
+            return self.fixed_bytes(shards) + schedule + self._resident_bytes(shards, resident)
+        entities, triples, pairs = self._visit_sizes(shards, resident)
+        on_their_way = (
+            self._rows(shards) * self._row_bytes + ENTITY_ROW * entities + EDGE * triples + PAIR_INDEX * pairs
+        )
+        return int(self.fixed_bytes(shards) + schedule + SLACK * on_their_way)
+
+    def gpu_bytes(self, shards: int, resident: int) -> int:
+        """What a worker holds on its GPU, besides the room that `free_memory` keeps for working."""
+        return self._model_bytes + self._resident_bytes(shards, resident) if self.on_gpu else 0
 
     def evaluation_bytes(self, shards: int) -> int:
         neighbours = self.model.neighbours
@@ -156,7 +194,13 @@ class Workload:
         left = memory - PROCESS_BYTES - self.entities - BUCKET * shards**2 - READING_BYTES
         return min(max(left, LEAST_TO_SORT), MOST_TRIPLES_TO_SORT * BYTES_PER_TRIPLE)
 
+    def fits(self, budget: Budget, shards: int, resident: int) -> bool:
+        return self.peak_bytes(shards, resident) <= budget.host and self.gpu_bytes(shards, resident) <= (
+            budget.gpu or 0
+        )
+
     def peak_bytes(self, shards: int, resident: int) -> int:
+        """The most that a worker holds on the host."""
         phases = self.starting_bytes(shards, resident), self.training_bytes(shards, resident)
         return max(*phases, self.evaluation_bytes(shards))
 
@@ -171,21 +215,21 @@ class Workload:
         passes = 1 if resident >= shards else group_count(shards, resident) + 1
         return passes * self.entities * CODEC.row_bytes(self.dim)
 
-    def choose(self, memory: int, shards: int | None, resident: int | None) -> tuple[int, int]:
+    def choose(self, budget: Budget, shards: int | None, resident: int | None) -> tuple[int, int]:
         """The shards, and as many resident as fit, around what the user has set."""
         if max(shards or 0, resident or 0) > self.entities:
             key, value = ("shards", shards) if shards else ("resident", resident)
             raise UserError(f"{key}={value} is more than the graph's {self.entities:,} entities; lower it")
         if (resident or 0) > MAX_SHARDS:
             raise UserError(f"resident={resident} is more than the {MAX_SHARDS} shards that a run can have; lower it")
-        fitting, least = None, np.inf
+        fitting, least, least_on_gpu = None, np.inf, np.inf
         for count in [shards] if shards else self._shard_counts(resident):
             for held in [resident] if resident else self._resident_counts(count):
-                need = self.peak_bytes(count, held)
                 if (held * self._rows(count)) ** 2 * self.relations > MAX_KEY:
                     continue
-                least = min(least, need)
-                if need <= memory:
+                on_gpu = self.gpu_bytes(count, held)
+                least, least_on_gpu = min(least, max(self.peak_bytes(count, held), on_gpu)), min(least_on_gpu, on_gpu)
+                if self.fits(budget, count, held):
                     if resident or held >= min(count // max(self.workers, 1), 2 * GROUP_SHARDS):
                         return count, held
                     fitting = fitting or (count, held)
@@ -196,7 +240,13 @@ class Workload:
             raise UserError(
                 "too many entities would be resident for this many relations; raise shards or lower resident"
             )
-        raise too_small(memory, least, ", or other shards with fewer resident" if shards or resident else "")
+        advice = ", or other shards with fewer resident" if shards or resident else ""
+        if budget.gpu is not None and budget.gpu < min(least_on_gpu, budget.host):
+            raise UserError(
+                f"this run needs {in_units(least_on_gpu)} on the GPU, where {in_units(budget.gpu)} can be used; "
+                f"end other programs that use it, or give a lower model.dim or train.batch_size{advice}"
+            )
+        raise too_small(budget.host, least, advice)
 
     def _shard_counts(self, resident: int | None) -> list[int]:
         """The shard counts to try, from the one to prefer upward.

@@ -11,10 +11,11 @@ import torch
 from bigkge.cluster.address import in_cluster
 from bigkge.cluster.layout import whole_gpus
 from bigkge.config import Config
-from bigkge.hardware import fit_to_limit, local_device, usable_cores
+from bigkge.hardware import computing, fit_to_limit, local_device, usable_cores
 from bigkge.inference.scorer import ScorerGroup
 from bigkge.kernels import use_threads, using_kernels
 from bigkge.location import Location
+from bigkge.pipeline.sizing import Budget
 from bigkge.storage.manifest import State
 from bigkge.training.settings import Attempt
 from bigkge.training.worker import Worker
@@ -75,7 +76,7 @@ def open_worker_group(config: Config, attempt: Attempt, replacing: bool = False)
             threads = torch.get_num_threads()
             use_threads(config.threads or usable_cores())
             try:
-                with using_kernels(config.kernels):
+                with using_kernels(config.kernels), computing():
                     yield LocalWorkerGroup(config.device, config.has_networks and attempt.owns_run)
             finally:
                 use_threads(threads)
@@ -83,13 +84,14 @@ def open_worker_group(config: Config, attempt: Attempt, replacing: bool = False)
         attempt.close_working()
 
 
-def memory_budget(config: Config, worker_group: WorkerGroup) -> int:
-    """Each worker's budget: `memory`, as far as its container allows, or by default most of what is free."""
+def memory_budget(config: Config, worker_group: WorkerGroup) -> Budget:
+    """Each worker's budget: `memory`, as far as its container and its GPU allow, or by default most of what is free."""
+    gpu = worker_group.free_memory("cuda") if config.device == "cuda" else None
     if config.memory is None:
-        return worker_group.free_memory()
-    if config.device == "cuda":  # the table is then on the GPU, which the container's limit doesn't count
-        return config.memory
-    return fit_to_limit(config.memory, worker_group.memory_limit())
+        return Budget(worker_group.free_memory("cpu"), gpu)
+    if gpu is None:
+        return Budget(fit_to_limit(config.memory, worker_group.memory_limit()))
+    return Budget(min(config.memory, worker_group.free_memory("cpu")), min(config.memory, gpu))
 
 
 def scorers_of(worker_group: WorkerGroup, state: State) -> ScorerGroup:

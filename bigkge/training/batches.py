@@ -1,4 +1,4 @@
-"""The order of a visit's triples: batches of chunks, each chunk sharing its negatives."""
+"""A visit's batches: chunks of triples, each chunk with the negatives that it shares."""
 
 import math
 from collections.abc import Iterator
@@ -11,80 +11,37 @@ from torch import Tensor
 from bigkge.kernels import Offsets
 from bigkge.models.base import OTHER, SIDES, Side
 from bigkge.storage.edges import Edges
-from bigkge.training.sampling import (
-    DegreeSampler,
-    Draw,
-    NegativeSampler,
-    RelationSampler,
-    Runs,
-    UniformSampler,
-    order_by_relation,
-)
+from bigkge.training.chunks import Shuffler
+from bigkge.training.indexing import placed
+from bigkge.training.sampling import DegreeSampler, Draw, NegativeSampler, RelationSampler, Runs, UniformSampler
 from bigkge.training.settings import TrainSettings
 from bigkge.training.terms import GraphTerms
 from bigkge.training.visit import VisitEdges
 
-CHUNK_OVERHEAD = 24  # what one more chunk costs, in triples
-SLAB_CELLS = 1 << 17  # ids, weights and negatives are made for several steps at once
-RUN_LENGTH = 64  # triples of one relation; shorter runs share fewer negatives, and longer ones mix relations less
+# Ids, weights and negatives are made for a slab of several steps at once. A GPU's is larger, to take fewer launches.
+SLAB_CELLS, GPU_SLAB_CELLS = 1 << 17, 1 << 22
+WEIGHT_SAMPLE = 100_000  # triples from which the mean frequency weight is taken
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The triples of one step, with their negatives."""
+    """The triples of one step, with their negatives. The first axis is the side, in the order of `SIDES`."""
 
-    entities: dict[Side, Tensor]  # (chunks, triples)
+    entities: Tensor  # (2, chunks, triples)
     relation: Tensor  # (chunks, triples)
-    weights: dict[Side, Tensor]  # (chunks, triples); 0 where a chunk is padded
-    negatives: dict[Side, Tensor]  # (chunks, negatives)
-    offsets: dict[Side, Offsets]  # empty where there is no prior and the draw is uniform
+    weights: Tensor  # (2, chunks, triples); 0 where a chunk is padded
+    negatives: Tensor  # (2, chunks, negatives)
+    offsets: Offsets | None  # None where there is no prior and the draw is uniform
 
-    def part(self, chunks: slice) -> "Batch":
-        def cut(tensors: dict[Side, Tensor]) -> dict[Side, Tensor]:
-            return {side: tensor[chunks] for side, tensor in tensors.items()}
+    def offsets_of(self, side: int) -> Offsets | None:
+        return self.offsets and Offsets(self.offsets.positive[side], self.offsets.negative, self.offsets.run[side])
 
-        offsets = {side: Offsets(o.positive[chunks], o.negative, o.run[chunks]) for side, o in self.offsets.items()}
-        return Batch(cut(self.entities), self.relation[chunks], cut(self.weights), cut(self.negatives), offsets)
+    def first_chunk(self) -> "Batch":
+        def first(tensor: Tensor) -> Tensor:
+            return tensor[:, :1].contiguous()
 
-
-def _cut(order: np.ndarray, counts: np.ndarray, size: int) -> np.ndarray:
-    """Consecutive stretches of `order`, cut into chunks of `size`. Padding repeats the last triple, bitwise negated."""
-    padding = -counts % size
-    ends = counts.cumsum()
-    return np.insert(order, ends.repeat(padding), ~order[ends.repeat(padding) - 1]).reshape(-1, size)
-
-
-def _cut_evenly(order: np.ndarray, size: int) -> np.ndarray:
-    count = math.ceil(len(order) / size)
-    return _cut(order, np.array([len(order)]), math.ceil(len(order) / count))
-
-
-def _sorted_by_relation(relation: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    order = random.permutation(len(relation))
-    return order[order_by_relation(relation[order])]
-
-
-def random_chunks(relation: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-    """Every triple's index once, in random order: (chunks, triples). Negative entries are padding."""
-    return _cut_evenly(random.permutation(len(relation)), size)
-
-
-def chunks_of_few_relations(relation: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-    """Like `random_chunks`, but of runs of one relation. No chunk is padded for a rare relation's sake."""
-    order = np.roll(_sorted_by_relation(relation, random), random.integers(RUN_LENGTH))
-    whole = len(order) - len(order) % RUN_LENGTH
-    runs = order[:whole].reshape(-1, RUN_LENGTH)
-    return _cut_evenly(np.concatenate([runs[random.permutation(len(runs))].ravel(), order[whole:]]), size)
-
-
-def chunks_of_one_relation(relation: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-    """Like `random_chunks`, but each of a single relation."""
-    order, counts = _sorted_by_relation(relation, random), np.bincount(relation)
-    # With many relations and few triples, smaller chunks waste less on padding.
-    sizes = {max(size >> halvings, 1) for halvings in range(8)}
-    size = min(sizes, key=lambda size: np.ceil(counts / size).sum() * (size + CHUNK_OVERHEAD))
-    chunks = _cut(order, counts, size)
-    return chunks[random.permutation(len(chunks))]
+        offsets = self.offsets and Offsets(first(self.offsets.positive), self.offsets.negative, first(self.offsets.run))
+        return Batch(first(self.entities), self.relation[:1], first(self.weights), first(self.negatives), offsets)
 
 
 def sampler_for(settings: TrainSettings, edges: VisitEdges, side: Side) -> NegativeSampler:
@@ -98,7 +55,10 @@ def sampler_for(settings: TrainSettings, edges: VisitEdges, side: Side) -> Negat
 
 
 class Batches:
-    """One pass over a visit's triples. Everything for a step is made on the device."""
+    """One pass over a visit's triples. Everything is made on the device.
+
+    On a GPU all of a visit's batches have the same shapes, and making them never waits for the device.
+    """
 
     def __init__(
         self,
@@ -111,61 +71,90 @@ class Batches:
     ) -> None:
         self.generator = torch.Generator(device).manual_seed(int(random.integers(1 << 62)))
         self._settings, self._visit, self._terms = settings, edges, loss_terms
-        size, trained = min(settings.chunk_size, settings.batch_size), edges.trained
-        chunks, self._samplers = np.empty((0, size), np.int64), {}
-        if len(trained):
-            order = chunks_of_few_relations if settings.uses_counts else random_chunks
-            chunks = (chunks_of_one_relation if one_relation_a_chunk else order)(trained.relation, size, random)
-            self._samplers = {side: sampler_for(settings, edges, side) for side in SIDES}
-        self._chunks, self._table = torch.from_numpy(chunks).to(device), torch.from_numpy(trained.table).to(device)
-        self._per_step = max(1, round(settings.batch_size / chunks.shape[1]))
-        # Weights average 1, so that they mean the same beside the regulariser on any graph.
-        sample = torch.from_numpy(trained.count[:: 1 + len(trained) // 100_000])
-        self._mean_frequency_weight = float(_frequency_weight(sample).mean())
+        self._steps, self._slabs, self._most_runs = 0, list[slice](), None
+        if not len(trained := edges.trained):
+            return
+        shuffler = Shuffler(placed(trained.relation, device), random, self.generator)
+        order = shuffler.chunks_of_few_relations if settings.uses_counts else shuffler.random_chunks
+        order = shuffler.chunks_of_one_relation if one_relation_a_chunk else order
+        self._chunks = order(min(settings.chunk_size, settings.batch_size))
+        self._samplers = [sampler_for(settings, edges, side) for side in SIDES]
+        self._per_step = max(1, round(settings.batch_size / self._chunks.size))
+        self._steps, on_gpu = math.ceil(len(self._chunks) / self._per_step), device != "cpu"
+        if on_gpu:
+            self._per_step = math.ceil(len(self._chunks) / self._steps)
+            self._chunks = self._chunks.padded_to(self._steps * self._per_step)
+        cells = self._per_step * (self._chunks.size + min(settings.negatives, edges.entities))
+        slab = self._per_step * max(1, (GPU_SLAB_CELLS if on_gpu else SLAB_CELLS) // cells)
+        self._slabs = [slice(start, start + slab) for start in range(0, len(self._chunks), slab)]
+        if on_gpu:
+            runs = (self._run_keys(trained.relation[self._chunks.triples(slab)[0]]) for slab in self._slabs)
+            self._most_runs = int(torch.stack([Runs.beginnings(keys).sum() for keys in runs]).max())
+        if settings.weights == "frequency":  # they average 1, so that they mean the same beside a regulariser
+            self._mean_frequency_weight = _frequency_weight(trained.count[:: 1 + len(trained) // WEIGHT_SAMPLE]).mean()
 
     def __len__(self) -> int:
-        return math.ceil(len(self._chunks) / self._per_step)
+        return self._steps
 
     def __iter__(self) -> Iterator[Batch]:
-        cells = self._per_step * (self._chunks.shape[1] + min(self._settings.negatives, self._visit.entities))
-        for slab in self._chunks.split(self._per_step * max(1, SLAB_CELLS // cells)) if len(self) else ():
-            batch = self._batch(slab)
-            yield from (batch.part(slice(at, at + self._per_step)) for at in range(0, len(slab), self._per_step))
+        for slab in self._slabs:
+            yield from self._batches(*self._chunks.triples(slab))
 
-    def _batch(self, chunks: Tensor) -> Batch:
-        edges = Edges(self._table[torch.where(chunks < 0, ~chunks, chunks)])
-        entities: dict[Side, Tensor] = {"tail": edges.tail.long(), "head": edges.head.long()}
-        relation = edges.relation.long()
-        runs = Runs.of(relation if self._settings.uses_counts else torch.zeros_like(relation))
-        draws = {side: sampler.draw(runs, self.generator) for side, sampler in self._samplers.items()}
-        offsets = {
-            side: self._offsets(side, entities[side], relation, runs, draw)
-            for side, draw in draws.items()
-            if self._settings.prior or draw.log_chances is not None
-        }
-        weights = self._weights(edges, relation, (chunks >= 0).float())
-        return Batch(entities, relation, weights, {side: draw.entities for side, draw in draws.items()}, offsets)
+    def _run_keys(self, relation: Tensor) -> Tensor:
+        """What a run has in common. Without counts, a whole chunk is one run."""
+        return relation if self._settings.uses_counts else torch.zeros_like(relation)
 
-    def _offsets(self, side: Side, answers: Tensor, relation: Tensor, runs: Runs, draw: Draw) -> Offsets:
-        """The log prior, and the correction by which each negative stands for 1/chance entities in the softmax."""
-        visit, drawn = self._visit, draw.entities[runs.chunk]  # (runs, negatives)
-        even_chance = math.log(drawn.shape[1] / visit.entities)
-        positive = torch.zeros_like(answers, dtype=torch.float32)
-        negative = -even_chance if draw.log_chances is None else -draw.log_chances[runs.chunk]
+    def _batches(self, triples: Tensor, is_real: Tensor) -> Iterator[Batch]:
+        edges = Edges(self._visit.trained.table.index_select(0, triples.flatten()).unflatten(0, triples.shape))
+        entities, relation = [edges.tail.long(), edges.head.long()], edges.relation.long()
+        runs = Runs.of(self._run_keys(relation), self._most_runs)
+        draws = [sampler.draw(runs, self.generator) for sampler in self._samplers]
+        by_side = [entities, self._weights(edges, relation, is_real.float()), [draw.entities for draw in draws]]
+        negative = None
+        if self._settings.prior or draws[0].log_chances is not None:
+            tail, head = (self._offsets(*own, relation, runs) for own in zip(SIDES, entities, draws, strict=True))
+            by_side += [[tail[0], head[0]], [runs.of_triple, runs.of_triple + len(runs.relation)]]
+            negative = torch.cat([tail[1], head[1]])
+        steps = zip(relation.split(self._per_step), *map(self._by_step, by_side), strict=True)
+        for own, ids, weights, negatives, *offsets in steps:
+            yield Batch(
+                ids, own, weights, negatives, None if negative is None else Offsets(offsets[0], negative, offsets[1])
+            )
+
+    def _by_step(self, sides: list[Tensor]) -> list[Tensor]:
+        """Both sides' values for a slab's chunks, as a contiguous tensor (2, chunks, …) for each step."""
+        whole = len(sides[0]) - len(sides[0]) % self._per_step
+        steps = list(
+            torch.stack([side[:whole].unflatten(0, (whole // self._per_step, self._per_step)) for side in sides], 1)
+        )
+        return [*steps, torch.stack([side[whole:] for side in sides])] if whole < len(sides[0]) else steps
+
+    def _offsets(self, side: Side, answers: Tensor, draw: Draw, relation: Tensor, runs: Runs) -> tuple[Tensor, Tensor]:
+        """The log prior, and the correction by which each negative stands for 1/chance entities in the softmax.
+
+        Gives those of the answers (chunks, triples), and of each run's negatives (runs, negatives).
+        """
+        visit, positive = self._visit, torch.zeros_like(answers, dtype=torch.float32)
+        if draw.log_chances is None:
+            even_chance = draw.entities.shape[1] / visit.entities
+            negative = positive.new_full((len(runs.chunk), draw.entities.shape[1]), -math.log(even_chance))
+        else:
+            negative = draw.log_chances.neg().index_select(0, runs.chunk)
         if prior := self._terms.priors.get(side):
             counts, of_run = visit.answers[side].counts, runs.relation.unsqueeze(1)
-            positive = prior.logits(counts.of(answers, relation), relation, counts.types[answers])
-            negative = negative + prior.logits(counts.of(drawn, of_run), of_run, counts.types[drawn])
+            positive = prior.logits(counts.of(answers, relation), relation, counts.types.take(answers))
+            drawn = counts.of(draw.entities[runs.chunk], of_run) if draw.counts is None else draw.counts
+            negative += prior.logits(drawn, of_run, counts.types.take(draw.entities).index_select(0, runs.chunk))
             negative -= math.log(visit.resident_share)  # they also stand for the shards that are not resident
-        assert isinstance(negative, Tensor)
-        return Offsets(positive / self._settings.temperature, negative / self._settings.temperature, runs.of_triple)
+        temperature = self._settings.temperature
+        return (positive, negative) if temperature == 1 else (positive / temperature, negative / temperature)
 
-    def _weights(self, edges: Edges[Tensor], relation: Tensor, real: Tensor) -> dict[Side, Tensor]:
+    def _weights(self, edges: Edges[Tensor], relation: Tensor, real: Tensor) -> list[Tensor]:
         if edges.weight is not None:
             real = real * (edges.weight / self._visit.mean_weight)
         if self._settings.weights == "frequency":
             real = real * _frequency_weight(edges.count) / self._mean_frequency_weight
-        return {side: real * self._terms.weights[side][relation] for side in SIDES}
+        return [real * self._terms.weights[side].take(relation) for side in SIDES]
 
 
 def _frequency_weight(count: Tensor) -> Tensor:

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from bigkge.models.base import Query, Side
 from bigkge.training.batches import Batch
 from bigkge.training.parameters import RelationParameters
 from bigkge.training.resident import ResidentShards
 from bigkge.training.steps import TrainingStep
 
 # A batch, with its queries where they are computed outside the model.
-Step = tuple[Batch, dict[Side, Query] | None]
+Step = tuple[Batch, Tensor | None]
 
 
 def train_steps(
@@ -31,3 +30,4 @@ def train_steps(
         relations.step(relation_rate)
         after_step(loss)
     entities.step(entity_rate, radius)  # gradients that came back from the pool after the last batch
+    step.finish()

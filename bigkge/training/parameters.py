@@ -41,13 +41,16 @@ class RowTable(nn.Parameter):
         if not (isinstance(index, Tensor) and index.dtype == torch.long and torch.is_grad_enabled()):
             return super().__getitem__(index)
         ids = index.reshape(-1)
-        rows = gather_rows(as_matrix(self.data), ids).view(*index.shape, *self.shape[1:]).requires_grad_()
+        rows = gather_rows(matrix_of(self, self.data), ids).view(*index.shape, *self.shape[1:]).requires_grad_()
         self.used.append((ids, rows))
         return rows
 
 
-def as_matrix(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else torch.atleast_2d(tensor).flatten(1)
+def matrix_of(parameter: Tensor, like: Tensor) -> Tensor:
+    """A tensor of a parameter's shape, by rows. A vector is one row, unless it is a `RowTable` of single numbers."""
+    if like.dim() == 2:
+        return like
+    return like.reshape(len(like), -1) if isinstance(parameter, RowTable) else torch.atleast_2d(like).flatten(1)
 
 
 def take_gradients(parameter: Tensor) -> list[Piece]:
@@ -58,7 +61,7 @@ def take_gradients(parameter: Tensor) -> list[Piece]:
         pieces += parameter.pieces
         parameter.used, parameter.pieces = [], []
     if parameter.grad is not None:
-        pieces.append((None, as_matrix(parameter.grad)))
+        pieces.append((None, matrix_of(parameter, parameter.grad)))
         parameter.grad = None
     return pieces
 
@@ -78,21 +81,20 @@ class RelationParameters:
             self.state[name] = sums.view(parameter.shape)
             if name in state:
                 self.state[name].copy_(state[name])
-        for table in model.relation_tables().values():
-            if table.requires_grad and table.dim() > 1:
+        for table in model.sparse_parameters():
+            if table.requires_grad:
                 RowTable.adopt(table)
         self._merged: Tensor | None = None
 
-    def add_gradients(self, name: str, pieces: list[Piece]) -> None:
-        """Give one of the model's `relation_tables` gradients that were computed without autograd."""
+    def row_table(self, name: str) -> RowTable:
         table = self.named[name]
         assert isinstance(table, RowTable)
-        table.pieces += pieces
+        return table
 
     def step(self, rate: float) -> None:
         for name, parameter in self.named.items():
             if pieces := take_gradients(parameter):
-                values, state = as_matrix(parameter.data), as_matrix(self.state[name])
+                values, state = matrix_of(parameter, parameter.data), matrix_of(parameter, self.state[name])
                 OPTIMISER.step(values, state, pieces, rate * self.model.rate_factor(name), self.model.max_norm(name))
 
     def begin_merging(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bigkge.kernels import Offsets
-from bigkge.models.base import OTHER, SIDES, Model, Query
+from bigkge.models.base import SIDES, Model
 from bigkge.training.batches import Batch
 from bigkge.training.loop import Step
 from bigkge.training.pool_server import PoolReply, PoolRequest
@@ -29,8 +29,8 @@ class InFlight:
 
     batch: Batch
     anchors: Tensor  # (2 × chunks, triples) both sides' ids
-    networks: np.ndarray  # (2 × chunks,)
-    routes: list[np.ndarray]  # the chunks that go to each server
+    networks: Tensor  # (2 × chunks,)
+    routes: Sequence[np.ndarray | slice]  # the chunks that go to each server
     queries: Tensor | None = None
 
 
@@ -53,7 +53,7 @@ class PoolClient:
         """
         scored: InFlight | None = None
         ready: InFlight | None = None
-        shared: list[np.ndarray] = []
+        shared: list[Tensor] = []
         drain = ((None, number == DRAIN_MESSAGES) for number in range(1, DRAIN_MESSAGES + 1))
         for batch, last in chain(((batch, False) for batch in batches), drain):
             asked = self._route(batch, model) if batch else None
@@ -70,16 +70,18 @@ class PoolClient:
             scored, ready = ready, asked
 
     def _route(self, batch: Batch, model: Model) -> InFlight:
-        anchors = torch.cat([batch.entities[OTHER[side]] for side in SIDES])
-        networks = torch.cat([model.orient(batch.relation[:, 0], side)[0] for side in SIDES]).cpu().numpy()
-        routes = [np.flatnonzero(self.server_of[networks] == server) for server in range(len(self.servers))]
-        return InFlight(batch, anchors, networks, routes)
+        anchors = batch.entities.flip(0).flatten(0, 1)
+        networks = torch.cat([model.orient(batch.relation[:, 0], side)[0] for side in SIDES])
+        if len(self.servers) == 1:  # then nothing has to leave the device
+            return InFlight(batch, anchors, networks, [slice(None)])
+        servers = self.server_of[networks.cpu().numpy()]
+        return InFlight(batch, anchors, networks, [np.flatnonzero(servers == n) for n in range(len(self.servers))])
 
     def _send(
         self,
         asked: InFlight | None,
         scored: InFlight | None,
-        shared: list[np.ndarray],
+        shared: list[Tensor],
         *,
         entities: ResidentShards,
         rate: float,
@@ -87,24 +89,19 @@ class PoolClient:
         last: bool,
     ) -> list[Callable[[], PoolReply]]:
         """Send one request to each server. Returns, for each, a function that waits for the reply."""
-        nothing = np.empty(0, np.int64)
-        anchors = entities.peek(asked.anchors).cpu().numpy() if asked else nothing
-        networks = asked.networks if asked else nothing
-        seeds = random.integers(1 << 62, size=len(networks))
-        gradient = scored.queries.grad if scored and scored.queries is not None else None
-        gradients = nothing if gradient is None else gradient.cpu().numpy()
+        anchors = entities.peek(asked.anchors) if asked else None
+        seeds = random.integers(1 << 62, size=len(asked.networks) if asked else 0)
+        gradients = scored.queries.grad if scored and scored.queries is not None else None
         waits = []
         for server, send in enumerate(self.servers):
-            backward = scored.routes[server] if scored else nothing
-            forward = asked.routes[server] if asked else nothing
             request = PoolRequest(
                 worker=self.worker,
                 rate=rate,
                 shared_gradients=shared,
-                query_gradients=gradients[backward] if len(backward) else None,
-                anchors=anchors[forward] if len(forward) else None,
-                networks=networks[forward].tolist(),
-                seeds=seeds[forward].tolist(),
+                query_gradients=_routed(gradients, scored, server),
+                anchors=_routed(anchors, asked, server),
+                networks=_routed(asked.networks, asked, server) if asked else None,
+                seeds=seeds[asked.routes[server]].tolist() if asked else [],
                 last=last,
             )
             waits.append(send(request))
@@ -117,30 +114,35 @@ class PoolClient:
         """
         batch = flight.batch
         assert flight.queries is not None
-        vectors = dict(zip(SIDES, flight.queries.chunk(len(SIDES)), strict=True))
+        queries = flight.queries.unflatten(0, (len(SIDES), -1))
         if self.negatives_by_relation:
-            return batch, {side: Query(vector, "tail") for side, vector in vectors.items()}
+            return batch, queries
         chunks, triples = batch.relation.shape
         sets = max(count for count in range(1, min(chunks, MAX_NEGATIVE_SETS) + 1) if triples % count == 0)
 
         def regroup(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(1, (sets, -1)).transpose(0, 1).flatten(1, 2)
+            return tensor.unflatten(2, (sets, -1)).transpose(1, 2).flatten(2, 3)
 
-        def first_sets(offsets: Offsets) -> Offsets:
-            positive = regroup(offsets.positive)
-            return Offsets(positive, offsets.negative, offsets.run[:sets, :1].expand_as(positive))
-
-        regrouped = Batch(
-            {side: regroup(batch.entities[side]) for side in SIDES},
-            regroup(batch.relation),
-            {side: regroup(batch.weights[side]) for side in SIDES},
-            {side: batch.negatives[side][:sets] for side in SIDES},
-            {side: first_sets(offsets) for side, offsets in batch.offsets.items()},
-        )
-        return regrouped, {side: Query(regroup(vector), "tail") for side, vector in vectors.items()}
+        entities, offsets = regroup(batch.entities), batch.offsets
+        if offsets:
+            offsets = Offsets(
+                regroup(offsets.positive), offsets.negative, offsets.run[:, :sets, :1].expand_as(entities)
+            )
+        relation = regroup(batch.relation[None])[0]
+        return Batch(entities, relation, regroup(batch.weights), batch.negatives[:, :sets], offsets), regroup(queries)
 
 
-def _assemble(flight: InFlight, parts: Sequence[np.ndarray | None]) -> Tensor:
+def _routed(values: Tensor | None, flight: InFlight | None, server: int) -> Tensor | None:
+    """Those of a batch's chunks that go to one server, if any do."""
+    if values is None or flight is None:
+        return None
+    own = values[flight.routes[server]]
+    return own if len(own) else None
+
+
+def _assemble(flight: InFlight, parts: Sequence[Tensor | None]) -> Tensor:
     """The servers' chunks as one tensor, in the batch's order."""
-    whole = np.concatenate([part for part in parts if part is not None])[np.concatenate(flight.routes).argsort()]
-    return torch.from_numpy(whole).to(flight.anchors.device)
+    given = [part for part in parts if part is not None]
+    if len(flight.routes) == 1:
+        return given[0]
+    return torch.cat(given)[np.r_[tuple(flight.routes)].argsort()]

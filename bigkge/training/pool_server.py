@@ -1,5 +1,6 @@
 """A pool server, which holds and trains some of ParamE's networks, in the trainer's process or in a Ray actor."""
 
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ from bigkge.models.pooled import PooledModel
 from bigkge.models.relations import Relations
 from bigkge.storage.arrays import StoredFile
 from bigkge.storage.manifest import State
+from bigkge.training.dropout import ChunkDropout
 from bigkge.training.optimisers import OPTIMISER
-from bigkge.training.parameters import Diverged, take_gradients
+from bigkge.training.parameters import Diverged
 from bigkge.training.replica import CommittedFiles, Replica
 from bigkge.training.settings import Job
 from bigkge.training.warm_start import FromRun, WarmStart
@@ -40,10 +42,10 @@ class PoolRequest:
 
     worker: int
     rate: float
-    shared_gradients: list[np.ndarray]  # for the projection, summed over all servers
-    query_gradients: np.ndarray | None  # (chunks, triples, dim) for the oldest queries that have had none
-    anchors: np.ndarray | None  # (chunks, triples, dim)
-    networks: list[int]  # each chunk's
+    shared_gradients: list[Tensor]  # for the projection, summed over all servers
+    query_gradients: Tensor | None  # (chunks, triples, dim) for the oldest queries that have had none
+    anchors: Tensor | None  # (chunks, triples, dim)
+    networks: Tensor | None  # each chunk's
     seeds: list[int]  # each chunk's, for dropout
     last: bool  # whether this is the worker's last message in the round
 
@@ -52,53 +54,56 @@ class PoolRequest:
 class PoolReply:
     """A server's answer to one request: the results of a backward pass and of a forward pass."""
 
-    shared_gradients: list[np.ndarray]  # this server's part of the projection's gradient
-    anchor_gradients: np.ndarray | None  # (chunks, triples, dim)
-    queries: np.ndarray | None  # (chunks, triples, dim)
+    shared_gradients: list[Tensor]  # this server's part of the projection's gradient
+    anchor_gradients: Tensor | None  # (chunks, triples, dim)
+    queries: Tensor | None  # (chunks, triples, dim)
 
 
-class Network:
-    """One relation's network: its matrices as views of one flat tensor, and their row-wise Adagrad state."""
+@dataclass(frozen=True)
+class Forward:
+    """A forward pass whose gradients have not yet come."""
 
-    def __init__(self, flat: Tensor, state: Tensor, model: PooledModel) -> None:
-        self.flat, self.state = flat, state
-        self.weights = [matrix.detach().requires_grad_() for matrix in model.unflatten(flat)]
-
-    def step(self, rate: float) -> None:
-        for weight, state in zip(self.weights, self.state.split([len(w) for w in self.weights]), strict=True):
-            OPTIMISER.step(weight.data, state.unsqueeze(1), take_gradients(weight), rate)
+    anchors: Tensor
+    slots: Tensor  # (chunks,)
+    weights: list[Tensor]  # (chunks, rows, columns)
+    queries: Tensor
 
 
 class PoolServer(Replica):
-    """Holds the networks that `assign_networks` gives it, and a copy of the projection that all networks share."""
+    """Holds the networks that `assign_networks` gives it, and a copy of the projection that all networks share.
+
+    Each of a network's matrices lies in a table with those of the other networks, with row-wise Adagrad's state.
+    """
 
     def __init__(self, job: Job, number: int, servers: int, device: str) -> None:
         super().__init__(job, number, device)
-        self.assigned = np.flatnonzero(assign_networks(job.graph.relations, servers) == number).tolist()
-        self.networks: dict[int, Network] = {}
-        self._pending: dict[int, deque[tuple[Tensor, Tensor, list[int]]]] = defaultdict(deque)
+        is_mine = assign_networks(job.graph.relations, servers) == number
+        self.assigned = np.flatnonzero(is_mine).tolist()
+        self._slots = torch.from_numpy(is_mine.cumsum() - 1).to(device)  # each of those networks' place in the tables
+        self._tables: list[Tensor] = []  # (networks, rows, columns)
+        self._states: list[Tensor] = []  # (networks, rows)
+        self._pending: dict[int, deque[Forward]] = defaultdict(deque)
+        self._dropout = ChunkDropout(device)
 
     @property
     def model(self) -> PooledModel:
         assert isinstance(self.relations.model, PooledModel)
         return self.relations.model
 
+    def weights_of(self, relation: int) -> list[Tensor]:
+        return [table[bisect_left(self.assigned, relation)] for table in self._tables]
+
     def _allocate(self) -> None:
-        """Allocate all the networks in one block. Made one by one, they leave holes in the heap of their own size."""
         shapes = self.model.network.shapes
-        values = torch.empty(len(self.assigned), self.model.network_size, device=self.device)
-        states = torch.zeros(len(self.assigned), sum(rows for rows, _ in shapes), device=self.device)
-        self.networks = {
-            r: Network(flat, state, self.model) for r, flat, state in zip(self.assigned, values, states, strict=True)
-        }
+        self._tables = [torch.empty(len(self.assigned), *shape, device=self.device) for shape in shapes]
+        self._states = [torch.zeros(len(self.assigned), rows, device=self.device) for rows, _ in shapes]
 
     def initialise(self, warm: WarmStart | None, resident: int) -> None:
         super().initialise(warm, resident)
         self._allocate()
-        for relation, network in self.networks.items():
+        for slot, relation in enumerate(self.assigned):
             seed = np.random.default_rng([self.job.seed, relation]).integers(1 << 62)
-            weights = self.model.new_weights(torch.Generator().manual_seed(int(seed)))
-            network.flat.copy_(torch.cat([w.flatten() for w in weights]))
+            _put(self._tables, slot, self.model.new_weights(torch.Generator().manual_seed(int(seed))))
         if isinstance(warm, FromRun):
             self._read(warm.earlier, warm.relation_sources(self.model), warm.freeze)
 
@@ -109,57 +114,56 @@ class PoolServer(Replica):
 
     def _read(self, snapshot: Snapshot, sources: np.ndarray, freeze: bool | None) -> None:
         """Copy each network from the stored one that `sources` names, if any. `freeze=None` keeps its frozen mark."""
-        read = snapshot.network_reader()
-        for relation, network in self.networks.items():
+        read, rows = snapshot.network_reader(), [rows for rows, _ in self.model.network.shapes]
+        for slot, relation in enumerate(self.assigned):
             if sources[relation] >= 0:
                 flat, state = (torch.from_numpy(read(sources[relation], group)) for group in ("networks", "optimiser"))
-                network.flat.copy_(flat)
-                network.state.copy_(state if freeze is None else OPTIMISER.with_frozen(state, freeze))
+                _put(self._tables, slot, self.model.unflatten(flat))
+                _put(
+                    self._states, slot, (state if freeze is None else OPTIMISER.with_frozen(state, freeze)).split(rows)
+                )
 
     def publish(self, files: Sequence[StoredFile]) -> CommittedFiles:
         return CommittedFiles(networks=[self.workspace.publish(self.workspace.write("networks", self._arrays()))])
 
     def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        if not all(state.isfinite().all() for state in self._states):
+            raise Diverged.now()
         yield "relations", np.array(self.assigned, np.int64)
-        for relation in self.assigned:
-            network = self.networks[relation]
-            if not network.state.isfinite().all():
-                raise Diverged.now()
-            yield f"networks/{relation}", network.flat.cpu().numpy()
-            yield f"optimiser/{relation}", network.state.cpu().numpy()
+        for slot, relation in enumerate(self.assigned):
+            for group, tables in (("networks", self._tables), ("optimiser", self._states)):
+                yield f"{group}/{relation}", torch.cat([table[slot].flatten() for table in tables]).cpu().numpy()
 
     def answer(self, request: PoolRequest) -> PoolReply:
         """Update the projection, then run one batch's backward pass and another's forward pass."""
         if request.shared_gradients:
             for parameter, gradient in zip(self.relations.named.values(), request.shared_gradients, strict=True):
-                parameter.grad = self._tensor(gradient)
+                parameter.grad = gradient
             self.relations.step(request.rate)
-        shared: list[np.ndarray] = []
+        shared: list[Tensor] = []
         anchor_gradients = queries = None
         if request.query_gradients is not None:
             shared, anchor_gradients = self._backward(request.worker, request.query_gradients, request.rate)
-        if request.anchors is not None:
+        if request.anchors is not None and request.networks is not None:
             queries = self._forward(request.worker, request.anchors, request.networks, request.seeds)
         return PoolReply(shared, anchor_gradients, queries)
 
-    def _forward(self, worker: int, sent: np.ndarray, networks: list[int], seeds: list[int]) -> np.ndarray:
-        anchors, generator = self._tensor(sent).requires_grad_(), torch.Generator(self.device)
-        hidden = [
-            self.model.hidden(self.networks[network].weights, chunk, generator.manual_seed(seed))
-            for network, chunk, seed in zip(networks, anchors.unbind(), seeds, strict=True)
-        ]
-        queries = self.model.project(torch.stack(hidden))
-        self._pending[worker].append((anchors, queries, networks))
-        return queries.detach().cpu().numpy()
+    def _forward(self, worker: int, anchors: Tensor, networks: Tensor, seeds: list[int]) -> Tensor:
+        anchors, slots = anchors.detach().requires_grad_(), self._slots.take(networks)
+        weights = [table.index_select(0, slots).requires_grad_() for table in self._tables]
+        queries = self.model.project(self.model.hidden(weights, anchors, self._dropout.seeded(seeds)))
+        self._pending[worker].append(Forward(anchors, slots, weights, queries))
+        return queries.detach()
 
-    def _backward(self, worker: int, gradients: np.ndarray, rate: float) -> tuple[list[np.ndarray], np.ndarray]:
-        anchors, queries, networks = self._pending[worker].popleft()
-        queries.backward(self._tensor(gradients))
-        for network in dict.fromkeys(networks):
-            self.networks[network].step(rate)
-        shared = [take_gradients(p)[0][1].view(p.shape).cpu().numpy() for p in self.relations.named.values()]
-        assert anchors.grad is not None
-        return shared, anchors.grad.cpu().numpy()
+    def _backward(self, worker: int, gradients: Tensor, rate: float) -> tuple[list[Tensor], Tensor]:
+        done, shared = self._pending[worker].popleft(), list(self.relations.named.values())
+        anchor_grads, *grads = torch.autograd.grad(done.queries, [done.anchors, *done.weights, *shared], gradients)
+        for table, state, gradient in zip(self._tables, self._states, grads, strict=False):
+            rows = torch.arange(table.shape[1], device=table.device).add(done.slots.unsqueeze(1), alpha=table.shape[1])
+            OPTIMISER.step(table.flatten(0, 1), state.view(-1, 1), [(rows.flatten(), gradient.flatten(0, 1))], rate)
+        return grads[len(self._tables) :], anchor_grads
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements="W")).to(self.device)
+
+def _put(tables: Sequence[Tensor], slot: int, parts: Sequence[Tensor]) -> None:
+    for table, part in zip(tables, parts, strict=True):
+        table[slot].copy_(part)

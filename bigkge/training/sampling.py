@@ -3,11 +3,19 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bigkge.inference.answer_counts import AnswerCounts, starts_of
+from bigkge.inference.answer_counts import AnswerCounts
+from bigkge.training.indexing import (
+    as_int64,
+    as_tensor,
+    ascending,
+    library_of,
+    order_by_relation,
+    placed,
+    running_totals,
+)
 
 RESOLUTION = 1 << 16  # the mean width of an entity's interval; whole numbers keep a draw exact
 
@@ -17,14 +25,20 @@ class Runs:
     """The stretches of one relation that some chunks consist of."""
 
     relation: Tensor  # (runs,)
-    chunk: Tensor  # (runs,) ascending
+    chunk: Tensor  # (runs,)
     of_triple: Tensor  # (chunks, triples)
 
     @staticmethod
-    def of(relation: Tensor) -> "Runs":
-        """The runs in (chunks, triples)."""
-        begins = relation.diff(dim=1, prepend=relation[:, :1] - 1) != 0
-        return Runs(relation[begins], begins.nonzero()[:, 0], begins.flatten().cumsum(0).view_as(relation) - 1)
+    def beginnings(relation: Tensor) -> Tensor:
+        return relation.diff(dim=1, prepend=relation[:, :1] - 1) != 0
+
+    @staticmethod
+    def of(relation: Tensor, room: int | None = None) -> "Runs":
+        """The runs in (chunks, triples). With `room` there are that many, the spare ones copies of the first."""
+        run = Runs.beginnings(relation).flatten().cumsum(0) - 1
+        numbers = torch.arange(room or int(run[-1]) + 1, device=run.device)
+        first = torch.searchsorted(run, numbers) % len(run)
+        return Runs(relation.flatten()[first], first // relation.shape[1], run.view_as(relation))
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,7 @@ class Draw:
     # (chunks, negatives) the log of each one's chance of being in its chunk's draw, or None where all have the same.
     # An entity that was drawn twice has +inf at all but its last place, which takes those out of a softmax.
     log_chances: Tensor | None = None
+    counts: Tensor | None = None  # (runs, negatives) how often they answer each run's relation, if that was looked up
 
 
 class NegativeSampler(ABC):
@@ -99,26 +114,24 @@ class RelationAnswers:
 
     @staticmethod
     def of(counts: AnswerCounts) -> "RelationAnswers":
-        entities, relation, how_often = counts.entries()
+        keys, how_often = (placed(tensor, counts.keys.device) for tensor in (counts.keys, counts.counts))
+        library, relation = library_of(keys), keys % counts.relations
         order = order_by_relation(relation)
-        totals = np.bincount(relation, how_often, minlength=counts.relations)
-        arrays = entities.astype(np.int32)[order], starts_of(how_often[order]), starts_of(totals)
-        return RelationAnswers(counts, *(torch.from_numpy(array).to(counts.keys.device) for array in arrays))
+        starts = running_totals(as_int64(how_often)[order])
+        relation_starts = starts[running_totals(library.bincount(relation, minlength=counts.relations))]
+        entities = library.empty_like(keys, dtype=library.int32)
+        entities[:] = keys // counts.relations
+        return RelationAnswers(counts, *map(as_tensor, (entities[order], starts, relation_starts)))
 
     def total(self, relation: Tensor) -> Tensor:
         """How often the visit's entities together answer some relations."""
-        return self.relation_starts[relation + 1] - self.relation_starts[relation]
+        return self.relation_starts.diff().take(relation)
 
     def draw(self, relation: Tensor, generator: torch.Generator) -> Tensor:
         """An answer for each of some relations, in proportion to the counts. Each relation must have one."""
         draws = torch.randint(1 << 62, relation.shape, generator=generator, device=relation.device)
-        points = self.relation_starts[relation] + draws % self.total(relation)
-        return self.entities[torch.searchsorted(self.starts, points, right=True) - 1].long()
-
-
-def order_by_relation(relation: np.ndarray) -> np.ndarray:
-    """The stable order that sorts some relations' ids. numpy sorts 16 bits or fewer by radix, which is far quicker."""
-    return relation.astype(np.min_scalar_type(relation.max(initial=0))).argsort(kind="stable")
+        points = self.relation_starts.take(relation) + draws % self.total(relation)
+        return self.entities.take(torch.searchsorted(self.starts, points, right=True) - 1).long()
 
 
 @dataclass(frozen=True)
@@ -136,14 +149,16 @@ class RelationSampler(NegativeSampler):
     def draw(self, runs: Runs, generator: torch.Generator) -> Draw:
         first, last = runs.of_triple[:, :1], runs.of_triple[:, -1:]
         run = first + torch.arange(self.own, device=first.device) * (last - first + 1) // self.own  # (chunks, own)
-        parts = self.answers.draw(runs.relation[run], generator), self.uniform.draw(runs, generator).entities
-        drawn = torch.cat(parts, dim=1).sort(dim=1).values
+        parts = self.answers.draw(runs.relation.take(run), generator), self.uniform.draw(runs, generator).entities
+        drawn = as_tensor(ascending(placed(torch.cat(parts, dim=1), first.device)))
         # An entity is missed only if the uniform draw misses it, and so does every draw of every run.
-        relation, draws = runs.relation.unsqueeze(1), run.flatten().bincount(minlength=len(runs.relation))
-        shares = self.answers.counts.of(drawn[runs.chunk], relation) / self.answers.total(relation)  # (runs, negatives)
-        log_missed = torch.special.xlog1py(draws.unsqueeze(1), -shares)
-        log_missed = log_missed.new_zeros(drawn.shape).index_add_(0, runs.chunk, log_missed)
+        relation = runs.relation.unsqueeze(1)
+        draws = torch.zeros_like(runs.relation).index_add_(0, run.flatten(), torch.ones_like(run).flatten())
+        counts = self.answers.counts.of(drawn.index_select(0, runs.chunk), relation)  # (runs, negatives)
+        log_missed = torch.special.xlog1py(draws.unsqueeze(1), counts / -self.answers.total(relation))
+        bounds = torch.cat([first[:, 0], first.new_full((1,), len(relation))])
+        log_missed = torch.segment_reduce(log_missed, "sum", offsets=bounds, unsafe=True)  # in a fixed order on a GPU
         uniform = parts[1].shape[1] / self.uniform.entities
         log_chances = (uniform - (1 - uniform) * log_missed.expm1_()).log_()
         log_chances[:, :-1].masked_fill_(drawn.diff(dim=1) == 0, torch.inf)
-        return Draw(drawn, log_chances)
+        return Draw(drawn, log_chances, counts)

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from bigkge.inference.answer_counts import AnswerCounts
 from bigkge.models.base import SIDES, Side
 from bigkge.storage.buckets import Buckets
 from bigkge.storage.counts import Counts
 from bigkge.storage.edges import Edges
+from bigkge.training.indexing import as_tensor, placed
 from bigkge.training.known import KnownAnswers
 from bigkge.training.sampling import RelationAnswers
 from bigkge.training.schedule import Visit
@@ -18,8 +21,9 @@ from bigkge.training.schedule import Visit
 class VisitEdges:
     """A visit's triples. It numbers its entities from 0, shard after shard."""
 
-    trained: Edges[np.ndarray]
-    known: dict[Side, KnownAnswers]  # of every triple among the visit's shards, also those that other visits train
+    trained: Edges[Tensor]
+    # Of every triple among the visit's shards, also those that other visits train. Empty unless it is asked for.
+    known: dict[Side, KnownAnswers]
     answers: dict[Side, RelationAnswers]  # empty unless the prior or the sampler needs them
     entities: int
     resident_share: float = 1.0  # of the graph's entities
@@ -28,26 +32,31 @@ class VisitEdges:
     @staticmethod
     def none() -> "VisitEdges":
         """For a worker that is idle in a round."""
-        return VisitEdges(Edges.of(np.empty((0, 3))), {}, {}, 0)
+        return VisitEdges(Edges(torch.empty(0, 0)), {}, {}, 0)
 
     @staticmethod
-    def read(buckets: Buckets, counts: Counts | None, visit: Visit, device: str) -> "VisitEdges":
+    def read(
+        buckets: Buckets, counts: Counts | None, visit: Visit, device: str, with_known: bool = True
+    ) -> "VisitEdges":
         edges, sizes = buckets.among(visit.shards)
         starts = np.cumsum([0, *map(buckets.sharding.size, visit.shards)], dtype=np.int32)
         edges.head[:] += starts[:-1].repeat(sizes.sum(1))
         edges.tail[:] += np.tile(starts[:-1], len(sizes)).repeat(sizes.flatten())
         entities, relations = int(starts[-1]), buckets.relation_counts.shape[1]
-        known: dict[Side, KnownAnswers] = {
-            "tail": KnownAnswers.of(edges.head, edges.relation, edges.tail, entities, relations, device),
-            "head": KnownAnswers.of(edges.tail, edges.relation, edges.head, entities, relations, device),
-        }
+        trained, known = Edges(placed(edges.table, device)), dict[Side, KnownAnswers]()
+        if with_known:
+            known["tail"] = KnownAnswers.of(trained.head, trained.relation, trained.tail, entities, relations)
+            known["head"] = KnownAnswers.of(trained.tail, trained.relation, trained.head, entities, relations)
         if visit.shares > 1:
             first, last = visit.portions(sizes)
             lengths = np.stack([first, last - first, sizes - last], axis=-1).flatten()
-            edges = Edges(edges.table.compress(np.tile([False, True, False], sizes.size).repeat(lengths), axis=0))
+            is_trained = placed(np.tile([False, True, False], sizes.size).repeat(lengths), device)
+            table = trained.table
+            trained = Edges(table[is_trained] if isinstance(table, Tensor) else table.compress(is_trained, axis=0))
         answers = (
             {side: RelationAnswers.of(AnswerCounts.read(counts, visit.shards, side, device)) for side in SIDES}
             if counts
             else {}
         )
-        return VisitEdges(edges, known, answers, entities, entities / buckets.sharding.entities, buckets.mean_weight)
+        share = entities / buckets.sharding.entities
+        return VisitEdges(Edges(as_tensor(trained.table)), known, answers, entities, share, buckets.mean_weight)

@@ -14,14 +14,16 @@ from torch import Tensor
 from bigkge.hardware import release_freed_memory
 from bigkge.inference.scorer import Scorer
 from bigkge.inference.snapshot import Snapshot
+from bigkge.models.base import Model
 from bigkge.models.comparators import Dot
-from bigkge.models.registry import seeded
+from bigkge.models.registry import model_class, seeded
 from bigkge.storage.arrays import StoredFile
 from bigkge.storage.buckets import Buckets
 from bigkge.storage.counts import Counts
 from bigkge.storage.manifest import State
 from bigkge.storage.workspace import AskPeer
 from bigkge.training.batches import Batches
+from bigkge.training.fused_step import quickest_step
 from bigkge.training.loop import Step, train_steps
 from bigkge.training.parameters import Diverged
 from bigkge.training.pool_client import PoolClient, Send
@@ -30,7 +32,7 @@ from bigkge.training.replica import CommittedFiles, Replica
 from bigkge.training.resident import ResidentShards, write_shard
 from bigkge.training.schedule import Assignment, Visit
 from bigkge.training.settings import EpochSettings, Job
-from bigkge.training.steps import AutogradStep, quickest_step
+from bigkge.training.steps import AutogradStep
 from bigkge.training.terms import GraphTerms
 from bigkge.training.visit import VisitEdges
 from bigkge.training.warm_start import WarmStart
@@ -69,6 +71,8 @@ class Worker(Replica):
             servers = assign_networks(graph.relations, len(peers.pool))
             self._pool = PoolClient(number, peers.pool, servers, job.train.uses_counts)
         self._edges: dict[Visit, VisitEdges] = {}
+        self._stream = torch.cuda.Stream() if device == "cuda" else None  # for indexing the next visit
+        self._has_context = model_class(graph.settings.name).neighbours is not Model.neighbours
         self._scorer: Scorer | None = None
         self._fresh: dict[int, StoredFile] = {}
         self._triples, self._loss = 0, torch.zeros((), dtype=torch.float64, device=device)
@@ -131,8 +135,12 @@ class Worker(Replica):
 
     def _read_edges(self, visit: Visit | None) -> None:
         if visit and visit not in self._edges:
-            with torch.cuda.stream(torch.cuda.Stream()) if self.device == "cuda" else nullcontext():
-                self._edges[visit] = VisitEdges.read(self.buckets, self._counts, visit, self.device)
+            settings = self.job.train
+            with_known = bool(settings.mask or settings.by_degree or self._has_context)
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                self._edges[visit] = VisitEdges.read(self.buckets, self._counts, visit, self.device, with_known)
+            if self._stream:
+                self._stream.synchronize()
             release_freed_memory()
 
     def _train_visit(self, entities: ResidentShards, assignment: Assignment, phase: EpochSettings) -> None:

@@ -24,8 +24,8 @@ class WorkerGroup(Protocol):
 
     def size(self, role: Role) -> int: ...
 
-    def free_memory(self) -> int:
-        """The bytes that each worker can count on, on its device."""
+    def free_memory(self, device: str) -> int:
+        """The bytes that each worker can count on, of the host's memory or of its GPU's."""
 
     def memory_limit(self) -> float:
         """Each worker's part of its container's memory limit, or infinity."""
@@ -64,8 +64,8 @@ class LocalWorkerGroup:
     def size(self, role: Role) -> int:
         return int(role == "workers" or self._networks)
 
-    def free_memory(self) -> int:
-        return free_memory(self._device)
+    def free_memory(self, device: str) -> int:
+        return free_memory(device)
 
     def memory_limit(self) -> float:
         return memory_limit()

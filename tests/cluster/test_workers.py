@@ -150,7 +150,7 @@ def test_workers_in_one_container_share_its_limit(train, two_workers, tmp_path, 
         call_all(worker_group, "workers", read_groups_from, limited)
         try:
             train(settings)
-            assert worker_group.free_memory() < 2 * GB
+            assert worker_group.free_memory("cpu") < 2 * GB
         finally:
             call_all(worker_group, "workers", read_groups_from, hardware.PROC_SELF)
     assert "memory=3GB is more than the 2GB" in caplog.text

@@ -18,7 +18,7 @@ def tuned_kernels_build(monkeypatch):
 @pytest.fixture
 def build_warnings(tuned_kernels_build, caplog):
     """A function that gives the warnings so far about kernels that can't be built."""
-    yield lambda: [message for message in caplog.messages if "can't be built" in message]
+    yield lambda: [message for message in caplog.messages if "can't be used" in message]
     fallback._first_failure = None
 
 

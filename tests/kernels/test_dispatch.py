@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bigkge import UserError, kernels
-from bigkge.kernels import dispatch, reference
+from bigkge.kernels import checks, dispatch, reference
 from bigkge.kernels.cpu.launch import Kernel
 
 
@@ -51,10 +51,10 @@ def test_every_reference_has_a_tuned_version_for_the_cpu_with_its_arguments(func
     assert list(inspect.signature(tuned).parameters) == list(inspect.signature(function).parameters)
 
 
-def test_the_gpu_has_tuned_distances_products_and_ffts():
+def test_each_of_the_gpus_kernels_has_an_example_to_be_checked_on():
     pytest.importorskip("triton")
-    tuned = {f.__name__ for f in reference_kernels() if tuned_version("cuda", f)}
-    assert tuned == {"l1_scores", "block_l2_scores", "dot_scores", "rfft"}
+    tuned = {f"{f.__module__.rpartition('.')[2]}.{f.__name__}" for f in reference_kernels() if tuned_version("cuda", f)}
+    assert tuned == checks.examples(torch.device("cpu")).keys()
 
 
 def test_tuned_kernels_are_the_default_for_float32(uses_tuned):

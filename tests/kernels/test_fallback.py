@@ -104,7 +104,7 @@ def test_distances_fall_back_without_a_working_triton(monkeypatch, build_warning
     request.addfinalizer(dispatch._tuned_version.cache_clear)
     if installed:
         pytest.importorskip("triton")
-        monkeypatch.setattr("bigkge.kernels.gpu.distances._failures", {})
+        monkeypatch.setattr("bigkge.kernels.gpu.launch._failures", {})
     else:
         monkeypatch.setitem(sys.modules, "triton", None)
         monkeypatch.delitem(sys.modules, "bigkge.kernels.gpu.distances", raising=False)

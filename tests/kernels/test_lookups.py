@@ -44,7 +44,12 @@ def test_the_running_top_equals_a_sort_with_ties_going_to_the_lower_id(top, each
     for ids, choice in zip(np.split(random.permutation(30), 3), (each_choice, "tuned", each_choice), strict=True):
         for queries in np.split(random.permutation(4), 2):
             with kernels.using_kernels(choice):
-                kernels.push_top(best, best_ids, queries, ids, torch.from_numpy(scores[np.ix_(queries, ids)]))
+                kernels.push_top(
+                    *map(torch.from_numpy, (best, best_ids)),
+                    queries,
+                    ids,
+                    torch.from_numpy(scores[np.ix_(queries, ids)]),
+                )
     for row, found, found_ids in zip(scores, best, best_ids, strict=True):
         expected = sorted((-score, entity) for entity, score in enumerate(row) if score > -np.inf)[:top]
         expected += [(np.inf, -1)] * (top - len(expected))

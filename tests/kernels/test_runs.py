@@ -92,7 +92,7 @@ def test_an_unknown_choice_is_refused_and_leaves_no_folder(command, graph, tmp_p
 
 def test_the_reference_needs_no_numba_and_takes_over_with_one_warning_where_it_is_missing(graph, tmp_path):
     done = python(tmp_path, "-c", WITHOUT_NUMBA, f"data={graph}", *QUICK)
-    assert done.stderr.count("can't be built") == 1
+    assert done.stderr.count("can't be used") == 1
     assert checksums(tmp_path / "fallback") == checksums(tmp_path / "reference")
 
 
@@ -127,5 +127,5 @@ def test_training_uses_the_tuned_kernels_where_no_cache_can_be_written(graph, tm
     arguments = "-m", "bigkge.cli", "train", f"data={graph}", "out=run", "model.name=distmult", *QUICK
     done = python(tmp_path, *arguments, PYTHONPATH=str(package.parent), **unwritable)
     assert json.loads(done.stdout)["mrr"] > 0
-    assert "can't be built" not in done.stderr
+    assert "can't be used" not in done.stderr
     assert list(tmp_path.rglob("*.nbi")) == []

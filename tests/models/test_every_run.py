@@ -40,7 +40,7 @@ def trained(request, train, tmp_path_factory):
         patch.setattr(ResidentShards, "hold", remembering("table", ResidentShards.hold))
         folder = train(settings | {"eval.every": 0, "train.epochs": 2}, shards=1)
     model = held["replica"].relations.model
-    model.weights_of = lambda relation: held["replica"].networks[relation].weights
+    model.weights_of = getattr(held["replica"], "weights_of", None)
     return folder, model, held["table"].vectors.data.numpy()
 
 

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigkge.kernels import using_kernels
+from bigkge.models.base import SIDES
 from bigkge.models.relations import Relations
 from bigkge.training.batches import Batches
-from bigkge.training.known import KnownAnswers
+from bigkge.training.known import KnownAnswers, random_turns
 from bigkge.training.schedule import plan_epoch
 from bigkge.training.settings import TrainSettings
 from bigkge.training.terms import GraphTerms
@@ -20,6 +21,7 @@ from tests.storage.bucketed import RELATIONS, TYPES, bucket, count, random_split
 
 SPLITS = random_splits()
 TRAIN = list(map(tuple, SPLITS["train"].tolist()))
+TAIL, HEAD = map(SIDES.index, ("tail", "head"))
 quick = settings(deadline=None, derandomize=True, max_examples=40)
 
 
@@ -38,7 +40,7 @@ def epoch(folder, shards, resident, one_relation=False, user_weights=None, facto
 
 def weighted(batches, side):
     for batch, _, ids in batches:
-        columns = ids[batch.entities["head"]], batch.relation, ids[batch.entities["tail"]], batch.weights[side]
+        columns = ids[batch.entities[HEAD]], batch.relation, ids[batch.entities[TAIL]], batch.weights[SIDES.index(side)]
         rows = zip(*(column.flatten().tolist() for column in columns), strict=True)
         yield from ((row[:3], row[3]) for row in rows if row[3])
 
@@ -55,7 +57,7 @@ def test_an_epochs_batches_hold_every_triple_once(tmp_path, shards, resident, on
 def test_negatives_are_masked_exactly_where_they_form_a_training_triple(tmp_path, side, other):
     known = {triple if side == "tail" else triple[::-1] for triple in TRAIN}
     for batch, edges, ids in epoch(tmp_path, 6, 4, negatives=20):
-        asked = batch.entities[other], batch.relation, batch.negatives[side]
+        asked = batch.entities[SIDES.index(other)], batch.relation, batch.negatives[SIDES.index(side)]
         chunks = zip(ids[asked[0]].tolist(), asked[1].tolist(), ids[asked[2]].tolist(), strict=True)
         expected = [
             [[(anchor, relation, n) in known for n in negatives] for anchor, relation in zip(*pairs, strict=True)]
@@ -71,7 +73,7 @@ def test_both_ways_of_masking_are_right_for_hubs_too(entities, count, seed):
     known = random.random((entities, 2, entities)) < 0.02
     known[0, 1] = random.random(entities) < 0.8
     known[0, 0, 0] = True
-    index = KnownAnswers.of(*(ids.astype(np.int32) for ids in known.nonzero()), entities, 2, "cpu")
+    index = KnownAnswers.of(*(ids.astype(np.int32) for ids in known.nonzero()), entities, 2)
     anchors, relations = random.integers(entities, size=(3, 8)) * (np.arange(8) % 2), random.integers(2, size=(3, 8))
     negatives = torch.from_numpy(np.stack([random.permutation(entities)[:count] for _ in range(3)]))
     expected = known[anchors[..., None], relations[..., None], negatives.numpy()[:, None]]
@@ -83,8 +85,8 @@ def test_both_ways_of_masking_are_right_for_hubs_too(entities, count, seed):
 
 
 def test_sampled_context_is_distinct_triples_of_the_anchor_and_reaches_them_all():
-    index, generator = KnownAnswers.of(*SPLITS["train"].T, 53, RELATIONS, "cpu"), torch.Generator().manual_seed(0)
-    sample = index.sample(torch.arange(53)[:, None].expand(-1, 100), 8, generator)
+    index, generator = KnownAnswers.of(*SPLITS["train"].T, 53, RELATIONS), torch.Generator().manual_seed(0)
+    sample = index.sample(torch.arange(53)[:, None].expand(-1, 100), 8, random_turns((53, 100), generator))
     for anchor, draws in enumerate(zip(*(part.tolist() for part in sample), strict=True)):
         own = {(t, r) for h, r, t in TRAIN if h == anchor}
         drawn = [{(t, r) for t, r, there in zip(*row, strict=True) if there} for row in zip(*draws, strict=True)]
@@ -112,9 +114,11 @@ def test_frequent_pairs_weigh_less_and_weights_average_one(tmp_path):
 def test_by_degree_divides_its_share_of_the_chances_by_each_sides_own_degrees(tmp_path):
     for batch, _, ids in epoch(tmp_path, 2, 2, negatives=2, by_degree=0.75):
         for side, column in (("head", 0), ("tail", 2)):
-            degrees = np.bincount(SPLITS["train"][:, column], minlength=len(ids))[ids[batch.negatives[side]]]
+            degrees = np.bincount(SPLITS["train"][:, column], minlength=len(ids))[
+                ids[batch.negatives[SIDES.index(side)]]
+            ]
             expected = 2 * (0.75 * degrees / len(TRAIN) + 0.25 / len(ids))
-            offsets = batch.offsets[side]
+            offsets = batch.offsets_of(SIDES.index(side))
             np.testing.assert_allclose((-offsets.negative[offsets.run[:, 0]]).exp(), expected, rtol=1e-3)
 
 
@@ -134,8 +138,8 @@ def test_corrected_negatives_add_up_to_the_priors_whole_mass(tmp_path, shards, r
     np.add.at(counts, (SPLITS["train"][:, 1], SPLITS["train"][:, 2]), 1)
     estimates = {}
     for batch, edges, ids in epoch(tmp_path, shards, resident, prior=True, negatives=12, chunk_size=2, **sampler):
-        offsets = batch.offsets["tail"]
-        own = counts[batch.relation, ids[batch.entities["tail"]]]
+        offsets = batch.offsets_of(TAIL)
+        own = counts[batch.relation, ids[batch.entities[TAIL]]]
         np.testing.assert_allclose(offsets.positive.exp(), own, atol=0.2)  # less what unseen entities get
         expected = counts[:, ids].sum(1)[batch.relation] / edges.resident_share
         estimates.setdefault(tuple(ids.tolist()), []).append(offsets.negative[offsets.run].exp().sum(-1) / expected)

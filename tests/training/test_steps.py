@@ -1,62 +1,156 @@
-"""The fused step, against autograd."""
+"""The fused and the stacked steps, against autograd."""
+
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 
-from bigkge.kernels import using_kernels
+from bigkge.kernels import build_failure, fallback, using_kernels
 from bigkge.location import Location
 from bigkge.models.registry import build_model, model_class
 from bigkge.models.relations import Relations
 from bigkge.storage.workspace import Workspace
+from bigkge.training import fused_step
 from bigkge.training.batches import Batches
+from bigkge.training.fused_step import FusedStep, quickest_step
 from bigkge.training.parameters import RelationParameters, take_gradients
 from bigkge.training.resident import ResidentShards
 from bigkge.training.schedule import plan_epoch
 from bigkge.training.settings import TrainSettings
-from bigkge.training.steps import AutogradStep, BilinearStep, quickest_step
+from bigkge.training.spectra import as_spectra, as_vectors
+from bigkge.training.stacked_step import StackedStep
+from bigkge.training.steps import AutogradStep
 from bigkge.training.terms import GraphTerms
 from bigkge.training.visit import VisitEdges
 from tests.storage.bucketed import ENTITIES, RELATIONS, bucket, count, random_splits
 
-OBJECTIVES = [
-    {},
-    {"prior": True, "by_relation": 0.5, "n3": 0.1, "relation_prediction": 0.7, "temperature": 2.0},
-    {"by_degree": 0.5, "mask": False, "l2": 0.2, "n3": 0.05, "weights": "bern", "relation_prediction": 0.3},
+PRIOR = {"prior": True, "by_relation": 0.5, "mask": False}
+REGULARISED = PRIOR | {"n3": 0.1, "relation_prediction": 0.7, "temperature": 2.0}
+BY_DEGREE = {"by_degree": 0.5, "n3": 0.05, "weights": "bern", "relation_prediction": 0.3}
+ADVERSARIAL = {"loss": "adversarial", "margin": 2.0, "weights": "frequency"}
+BILINEAR = [{"name": "complex", "dim": 70}, {"name": "distmult", "dim": 35}, {"name": "hole", "dim": 38}]
+DISTANCES = [{"name": "transe", "dim": 19}, {"name": "pairre", "dim": 19}, {"name": "rot3de", "dim": 51}]
+FUSED = [
+    *((model | {"reciprocal": True}, REGULARISED) for model in BILINEAR),
+    *((model | {"reciprocal": False}, BY_DEGREE) for model in BILINEAR),
+    *((model | {"reciprocal": True}, PRIOR) for model in DISTANCES),
+    *((model | {"reciprocal": False}, ADVERSARIAL) for model in DISTANCES),
+    ({"name": "complex", "dim": 6}, {"loss": "logistic", "l2": 0.2}),
+    ({"name": "hole", "dim": 2}, {"loss": "margin", "margin": 0.2, "sigmoid": True}),
 ]
+STACKED = [
+    ({"name": "transe", "dim": 5, "norm": 2, "reciprocal": True}, PRIOR | {"l2": 0.1}),
+    ({"name": "transparse", "dim": 7, "min_sparsity": 0.2}, PRIOR),
+    ({"name": "transparse", "dim": 7, "matrices": "share", "pattern": "unstructured", "norm": 2}, ADVERSARIAL),
+    ({"name": "gcrot3de", "dim": 12, "neighbours": 3}, PRIOR),
+    ({"name": "gcrot3de", "dim": 51, "neighbours": 9, "residual": 0.3}, ADVERSARIAL),
+]
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def dense_gradient(table):
-    total = torch.zeros(table.shape)
-    for rows, gradient in take_gradients(table):
-        total.index_add_(0, torch.arange(len(table)) if rows is None else rows, gradient)
-    return total
+def case_name(settings):
+    return settings.get("name") or settings.get("loss", "softmax")
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("reciprocal", [True, False])
-@pytest.mark.parametrize(("name", "dim"), [("complex", 6), ("complex", 70), ("distmult", 35)])
-def test_the_fused_step_has_the_loss_and_gradients_of_autograd(tmp_path, name, dim, reciprocal, objective):
-    buckets, settings = bucket(tmp_path, random_splits(), 1), TrainSettings(chunk_size=50, negatives=21, **objective)
-    graph = Relations(*buckets.relation_counts, np.full(RELATIONS, -1))
-    counts = count(tmp_path, buckets)
-    edges = VisitEdges.read(buckets, counts, plan_epoch(1, 1, 1, 0, 0)[0][0], "cpu")
-    (batch,) = batches = Batches(
-        edges, settings, GraphTerms.of(settings, graph, {1: 3.0}, counts, "cpu"), False, np.random.default_rng(0), "cpu"
-    )
-    model = build_model(model_class(name).Settings(name=name, dim=dim, reciprocal=reciprocal, init_scale=0.7), graph)
-    relations = RelationParameters(model, {}, "cpu")
-    entities = ResidentShards(buckets.sharding, dim, 1, Workspace(Location.of(tmp_path), tmp_path, 0), "cpu")
-    entities.vectors.data.normal_(generator=torch.Generator().manual_seed(0))
-    entities.rows = torch.arange(ENTITIES).flip(0)
-    tables = [entities.vectors, *relations.named.values()]
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("steps")
+    buckets = bucket(folder, random_splits(), 1)
+    return folder, buckets, count(folder, buckets)
 
+
+def first_step(stored, model, objective, device, bf16=False):
+    """A batch, its autograd step, its quickest step, and the tables."""
+    (folder, buckets, counts), graph = stored, Relations(*stored[1].relation_counts, np.full(RELATIONS, -1))
+    chunk, negatives = (37, 21) if device == "cpu" else (5, 6)  # Triton's interpreter is slow
+    settings = TrainSettings(batch_size=2 * chunk, chunk_size=chunk, negatives=negatives, **objective)
+    model = build_model(model_class(model["name"]).Settings(**model, init_scale=0.7), graph)
+    edges = VisitEdges.read(buckets, counts, plan_epoch(1, 1, 1, 0, 0)[0][0], device)
+    terms = GraphTerms.of(settings, graph, {1: 3.0}, counts, device)
+    batches = Batches(edges, settings, terms, model.by_relation, np.random.default_rng(0), device)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if name.startswith(("attention", "sparse")):  # they start as the identity, which would hide a transposition
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+    relations = RelationParameters(model, {}, device)
+    entities = ResidentShards(buckets.sharding, model.dim, 1, Workspace(Location.of(folder), folder, 0), device)
+    entities.vectors.data.copy_(0.5 * torch.randn(entities.vectors.shape, generator=generator))
+    entities.rows = torch.arange(ENTITIES, device=device).flip(0)
     reference = AutogradStep(model, settings, entities, edges.known, batches.generator)
+    tables = [entities.vectors, *relations.named.values()]
+    return next(iter(batches)), reference, quickest_step(reference, relations, bf16), tables
+
+
+def outcome(step, generator, batch, tables):
+    """A step's loss, and the whole gradient of each table."""
+    generator.manual_seed(1)
+    found = [step(batch, None).cpu()]
+    for table in tables:
+        total = torch.zeros(len(table), table[0].numel())
+        for rows, gradient in take_gradients(table):
+            total.index_add_(0, torch.arange(len(table)) if rows is None else rows.cpu(), gradient.cpu())
+        found.append(total)
+    return found
+
+
+def compared(stored, model, objective, device, kind, bf16=False):
+    """Pairs of what the quickest step gives and what autograd does."""
+    batch, reference, quickest, tables = first_step(stored, model, objective, device, bf16)
     with using_kernels("reference"):
-        expected = [reference(batch, None), *map(dense_gradient, tables)]
-    fused = quickest_step(reference, relations, bf16=False)
-    loss = fused(batch, None)
-    assert isinstance(fused, BilinearStep)
-    assert not entities.vectors.used  # autograd did not stand in
-    for found, wanted in zip([loss, *map(dense_gradient, tables)], expected, strict=True):
-        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5 * float(wanted.abs().max()))
+        expected = outcome(reference, reference.generator, batch, tables)
+    assert type(quickest) is kind
+    with pytest.MonkeyPatch.context() as patch:
+        if kind is FusedStep:
+            assert quickest._is_trusted(batch)
+            patch.setattr(AutogradStep, "__call__", None)  # so that it can't stand in
+        found = outcome(quickest, reference.generator, batch, tables)
+    if model["name"] == "hole":
+        found[1] = as_vectors(found[1])
+    assert build_failure() is None
+    return zip(found, expected, strict=True)
+
+
+@devices
+@pytest.mark.parametrize(("model", "objective"), FUSED + STACKED, ids=case_name)
+def test_the_quickest_step_has_the_loss_and_gradients_of_autograd(stored, model, objective, device):
+    kind = FusedStep if (model, objective) in FUSED else StackedStep
+    if device == "cuda" and model["dim"] > 18:  # the CPU's need more than one vector
+        model = model | {"dim": 18}
+    for found, wanted in compared(stored, model, objective, device, kind):
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5 * float(wanted.abs().max()))
+
+
+@devices
+def test_in_bfloat16_the_step_is_near_autograd_and_not_equal_to_it(stored, device, monkeypatch):
+    monkeypatch.setattr("bigkge.models.comparators.Dot.bf16", True)
+    found = [ours for ours, _ in compared(stored, BILINEAR[0], PRIOR, device, FusedStep, bf16=True)]
+    monkeypatch.undo()
+    exact = [theirs for _, theirs in compared(stored, BILINEAR[0], PRIOR, device, FusedStep)]
+    for ours, theirs in zip(found[1:], exact[1:], strict=True):
+        assert 1e-4 < (ours - theirs).norm() / theirs.norm() < 1e-2
+
+
+@pytest.mark.parametrize(("model", "table"), list(product([BILINEAR[2], DISTANCES[1]], [0, 1])), ids=str)
+def test_a_step_with_a_wrong_gradient_gives_way_to_autograd_with_a_warning(stored, model, table, monkeypatch, caplog):
+    def wrong_backward(*arguments):
+        right = backward(*arguments)
+        _, gradient = [right.entities, *right.relations][table]
+        gradient.copy_(gradient.flip(0))
+        return right
+
+    backward = fused_step.backward
+    monkeypatch.setattr(fused_step, "backward", wrong_backward)
+    monkeypatch.setattr(fused_step, "_checked", {})
+    monkeypatch.setattr(fallback, "_first_failure", None)
+    batch, reference, quickest, tables = first_step(stored, model, PRIOR, "cpu", bf16=True)
+    expected = outcome(reference, reference.generator, batch, tables)
+    torch.testing.assert_close(outcome(quickest, reference.generator, batch, tables), expected, rtol=1e-3, atol=1e-3)
+    assert f"the fused step of {model['name']} differs from autograd" in caplog.text
+
+
+@pytest.mark.parametrize("dim", [2, 4, 30])
+def test_spectra_are_an_orthogonal_change_of_basis(dim):
+    basis = as_spectra(torch.eye(dim))
+    torch.testing.assert_close(basis @ basis.T, torch.eye(dim))
+    torch.testing.assert_close(as_vectors(basis), torch.eye(dim))

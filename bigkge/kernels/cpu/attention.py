@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from bigkge.kernels.cpu.launch import Array, Kernel, subroutine, task_rows
-from bigkge.kernels.cpu.tile_memory import load, load_tile, store
-from bigkge.kernels.cpu.tiles import LANES, fma, sum_of, zeros
+from bigkge.kernels.cpu.tile_memory import load, store
+from bigkge.kernels.cpu.tiles import LANES, fma, zeros
+from bigkge.kernels.cpu.vectors import row_dot
 from bigkge.kernels.differentiable import all_float32, dense_rows, reference_gradients
 from bigkge.kernels.fallback import BuildError
 from bigkge.kernels.reference import attention as reference
@@ -45,38 +46,46 @@ class _Attend(torch.autograd.Function):
 
 
 @subroutine
-def _dot(vectors: Array, context: Array, i: int, j: int) -> float:
-    total = zeros(1, 2)
-    for k in range(0, vectors.shape[1], 2 * LANES):
-        total = fma(load_tile(vectors, (i, k), 1, 2), load_tile(context, (i, j, k), 1, 2), total)
-    return sum_of(total)
+def weighted_sum(weights: Array, context: Array, result: Array, i: int) -> None:
+    """`result[i] = weights @ context`. A row whose weight is zero is not read."""
+    for k in range(0, context.shape[1], LANES):
+        total = zeros(1, 1)
+        for j in range(context.shape[0]):
+            if weights[j] != 0:
+                total = fma(load(context, (j, k)), weights[j], total)
+        store(result, (i, k), total)
 
 
 @subroutine
-def _weighted_sum(weights: Array, context: Array, i: int, result: Array) -> None:
-    for k in range(0, context.shape[2], LANES):
-        total = zeros(1, 1)
-        for j in range(context.shape[1]):
-            total = fma(load(context, (i, j, k)), weights[i, j], total)
-        store(result, (i, k), total)
+def attention_weights(probe: Array, i: int, context: Array, present: Array, weights: Array) -> None:
+    count, highest, total = context.shape[0], -math.inf, 0.0
+    for j in range(count):
+        weights[j] = row_dot(probe, i, context, j) if present[j] else -math.inf
+        highest = max(highest, weights[j])
+    for j in range(count):
+        weights[j] = math.exp(weights[j] - highest) if present[j] else 0.0
+        total += weights[j]
+    for j in range(count if total else 0):
+        weights[j] /= total
+
+
+@subroutine
+def logit_gradients(grad: Array, i: int, context: Array, weights: Array, logits_grad: Array) -> None:
+    mean = 0.0
+    for j in range(context.shape[0]):
+        logits_grad[j] = row_dot(grad, i, context, j) if weights[j] != 0 else 0.0
+        mean += weights[j] * logits_grad[j]
+    for j in range(context.shape[0]):
+        logits_grad[j] = weights[j] * (logits_grad[j] - mean)
 
 
 @Kernel
 def _attend(
     task: int, thread: int, step: int, probe: Array, context: Array, present: Array, weights: Array, result: Array
 ) -> None:
-    count = context.shape[1]
     for i in task_rows(task, step, probe.shape[0]):
-        highest, total = -math.inf, 0.0
-        for j in range(count):
-            weights[i, j] = _dot(probe, context, i, j) if present[i, j] else -math.inf
-            highest = max(highest, weights[i, j])
-        for j in range(count):
-            weights[i, j] = math.exp(weights[i, j] - highest) if present[i, j] else 0.0
-            total += weights[i, j]
-        for j in range(count if total else 0):
-            weights[i, j] /= total
-        _weighted_sum(weights, context, i, result)
+        attention_weights(probe, i, context[i], present[i], weights[i])
+        weighted_sum(weights[i], context[i], result, i)
 
 
 @Kernel
@@ -92,15 +101,10 @@ def _attend_backward(
     context_grad: Array,
     logits_grad: Array,
 ) -> None:
-    count = context.shape[1]
     for i in task_rows(task, step, probe.shape[0]):
-        mean = 0.0
-        for j in range(count):
-            logits_grad[i, j] = _dot(grad, context, i, j)
-            mean += weights[i, j] * logits_grad[i, j]
-        for j in range(count):
-            logits_grad[i, j] = weights[i, j] * (logits_grad[i, j] - mean)
+        logit_gradients(grad, i, context[i], weights[i], logits_grad[i])
+        for j in range(context.shape[1]):
             for k in range(0, probe.shape[1], LANES):
                 context_part = fma(load(grad, (i, k)), weights[i, j], load(probe, (i, k)) * logits_grad[i, j])
                 store(context_grad, (i, j, k), context_part)
-        _weighted_sum(logits_grad, context, i, probe_grad)
+        weighted_sum(logits_grad[i], context[i], probe_grad, i)

@@ -1,103 +1,55 @@
-"""The gradients of a whole training step of ComplEx or DistMult under a softmax, without autograd.
+"""The passes over the triples of ComplEx, DistMult and HolE.
 
-Only the matrix products count as arithmetic. Everything else is one pass over the triples before them and one after.
-Both sides are stacked, the tail's first. DistMult is ComplEx without imaginary parts.
+DistMult is ComplEx without imaginary parts. HolE is ComplEx on the spectrum, where the first lane of all holds two real
+numbers and not a complex one. The relations' weights for the second of those are `last`, which is None otherwise.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import torch
 from torch import Tensor
 
-from bigkge.kernels.bilinear import BilinearBatch, BilinearGradients, BilinearObjective
 from bigkge.kernels.cpu.launch import Array, Kernel, subroutine, task_rows
-from bigkge.kernels.cpu.losses import losses_and_gradients, weighted_sum
-from bigkge.kernels.cpu.products import product_for
+from bigkge.kernels.cpu.row_gradients import TASK, add_to, run_backward
 from bigkge.kernels.cpu.tile_memory import load, prefetch, store
-from bigkge.kernels.cpu.tiles import LANES, Tile, fma, sqrt, sum_of, zeros
-from bigkge.kernels.reference.adagrad import Piece
-from bigkge.kernels.reference.losses import LossFormula, Offsets
+from bigkge.kernels.cpu.tiles import LANES, TINY, Tile, fma, lane_numbers, sum_of, twice_rsqrt, where, zeros
+from bigkge.kernels.triples import HEAD, REAL_MODULUS_FACTOR, TAIL, Queries, RowGradients, Triples
 
 Complex = tuple[Tile, Tile]
-TAIL, HEAD = range(2)  # the sides
 AHEAD = 4  # triples whose entities are fetched before their turn
 
 
-def bilinear_gradients(entities: Tensor, objective: BilinearObjective, batch: BilinearBatch) -> BilinearGradients:
-    (_, chunks, triples), dim, planes = batch.answers.shape, entities.shape[1], len(objective.relations)
-    count, shape = chunks * triples, (2, chunks * triples, planes, dim // planes)
-    answers, relation, weights = (part.view(2, count) for part in (batch.answers, batch.relation, batch.weights))
-    both_weights = weights[TAIL] + weights[HEAD]
-    real, imag = objective.relations if planes == 2 else (objective.relations[0], None)
-    sign = 1.0 if objective.reciprocal else -1.0  # without a reciprocal, a head is asked for with the conjugate
-    tables = entities.view(len(entities), planes, -1), real, imag
-    inputs = sign, float(objective.n3), float(objective.l2), *tables, answers, relation
-
-    queries, scores, penalties = entities.new_empty(shape), entities.new_empty((2, count)), entities.new_empty(count)
-    pairs = entities.new_empty(shape) if objective.relation_prediction else None
-    _forward.over_rows(count, 4 * dim, *inputs, queries, pairs, scores, penalties)
-
-    negatives = entities.index_select(0, batch.negatives.view(-1)).view(2 * chunks, -1, dim)
-    sides = [_Rows(*parts) for parts in zip(scores, batch.masked, weights, batch.offsets, strict=True)]
-    ranked = _softmax(queries.view(2 * chunks, triples, dim), negatives, sides, objective.temperature, objective.bf16)
-    loss, pair_grads = ranked.loss + weighted_sum(penalties, both_weights), None
-    relation_pieces: list[list[Piece]] = [[] for _ in range(planes)]
-    if pairs is not None:  # a triple's own score against those of its two entities under every other relation
-        directions = 2 if objective.reciprocal else 1
-        weight, every = both_weights * (objective.relation_prediction / directions), torch.arange(len(real))
-        rows = [_Rows(scores[side], relation[side, :, None] == every, weight, None) for side in range(directions)]
-        candidates = torch.cat(list(objective.relations), dim=1)[None]
-        predicted = _softmax(pairs[:directions].view(1, -1, dim), candidates, rows, 1.0, objective.bf16)
-        loss, pair_grads = loss + predicted.loss, predicted.query_grads.view(directions, *shape[1:])
-        ranked.score_grads[:directions] += predicted.score_grads
-        relation_pieces = [[(None, plane)] for plane in predicted.candidate_grads[0].chunk(planes, dim=1)]
-
-    answer_grads, relation_grads = entities.new_empty(shape), entities.new_empty(shape)
-    upstream = ranked.score_grads, ranked.query_grads.view(shape), pair_grads
-    _backward.over_rows(count, 8 * dim, *inputs, both_weights, *upstream, answer_grads, relation_grads)
-    for pieces, plane in zip(relation_pieces, relation_grads.view(2 * count, planes, -1).unbind(1), strict=True):
-        pieces.append((relation.view(-1), plane))
-    entity_pieces: list[Piece] = [
-        (answers.view(-1), answer_grads.view(-1, dim)),
-        (batch.negatives.view(-1), ranked.candidate_grads.view(-1, dim)),
-    ]
-    return BilinearGradients(loss, entity_pieces, relation_pieces)
+def forward(entities: Tensor, triples: Triples, queries: Queries) -> None:
+    count, planes = len(triples.relation), len(triples.relations)
+    vectors, pairs = _by_plane(queries.vectors, planes), _by_plane(queries.pairs, planes)
+    _forward.over_rows(
+        count, 4 * entities.shape[1], *_inputs(triples), vectors, pairs, queries.scores, queries.penalties
+    )
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """What a softmax needs of one side's rows, besides their candidates' scores."""
-
-    scores: Tensor  # (rows,) of the true answers
-    masked: Tensor  # (..., candidates)
-    weight: Tensor  # (rows,)
-    offsets: Offsets | None
+def backward(entities: Tensor, triples: Triples, grads: Queries) -> RowGradients:
+    planes = len(triples.relations)
+    upstream = grads.scores, _by_plane(grads.vectors, planes), _by_plane(grads.pairs, planes)
+    return run_backward(_backward, triples, (planes, planes), *_inputs(triples), *upstream)
 
 
-@dataclass(frozen=True)
-class _Softmax:
-    """A softmax's weighted loss, and its gradients."""
-
-    loss: Tensor
-    score_grads: Tensor  # (sides, rows)
-    query_grads: Tensor
-    candidate_grads: Tensor
+def _by_plane(vectors: Tensor | None, planes: int) -> Tensor | None:
+    return None if vectors is None else vectors.view(*vectors.shape[:-1], planes, -1)
 
 
-def _softmax(queries: Tensor, candidates: Tensor, sides: Sequence[_Rows], temperature: float, bf16: bool) -> _Softmax:
-    """For queries (chunks, rows, dim), one side after another, against their chunks' candidates (chunks, n, dim)."""
-    multiply, as_factor = product_for(bf16)
-    queries, candidates, formula = as_factor(queries), as_factor(candidates), LossFormula("softmax", 0.0, temperature)
-    grads = multiply(queries, candidates.mT)  # the scores, until their gradients take their place
-    loss, score_grads = torch.zeros(()), []
-    for side, part in zip(sides, grads.view(len(sides), -1, grads.shape[-1]), strict=True):
-        masked = side.masked.view(part.shape)
-        losses, own = losses_and_gradients(formula, side.scores, part, masked, side.weight, side.offsets, part)
-        loss += weighted_sum(losses, side.weight)
-        score_grads.append(own)
-    grads = grads.to(queries.dtype)
-    return _Softmax(loss, torch.stack(score_grads), multiply(grads, candidates), multiply(grads.mT, queries))
+def _inputs(triples: Triples) -> tuple[Tensor | float | None, ...]:
+    real, imag, last = triples.relations[0], None, None
+    if len(triples.relations) == 2:
+        imag = triples.relations[1]
+    if triples.family == "spectral" and imag is not None:
+        real, imag, last = real[:, :-1], imag[:, :-1], real[:, -1]
+    table, ids = _by_plane(triples.entities, len(triples.relations)), (triples.answers, triples.relation)
+    return triples.reciprocal, float(triples.n3), float(triples.l2), table, real, imag, last, *ids, triples.weights
+
+
+@subroutine
+def _unless_real(k: int, last: Array, if_complex: Complex, if_real: Complex) -> Complex:
+    if last is None or k:
+        return if_complex
+    is_real = lane_numbers() < 1.0
+    return where(is_real, if_real[0], if_complex[0]), where(is_real, if_real[1], if_complex[1])
 
 
 @subroutine
@@ -106,8 +58,9 @@ def _entity(table: Array, row: int, k: int, imag: Array) -> Complex:
 
 
 @subroutine
-def _relation(real: Array, imag: Array, row: int, k: int, sign: float) -> Complex:
-    return load(real, (row, k)), zeros(1, 1) if imag is None else sign * load(imag, (row, k))
+def _relation(real: Array, imag: Array, last: Array, row: int, k: int, sign: float) -> Complex:
+    x = load(real, (row, k)), zeros(1, 1) if imag is None else sign * load(imag, (row, k))
+    return x if last is None else _unless_real(k, last, x, (x[0], zeros(1, 1) + last[row]))
 
 
 @subroutine
@@ -123,14 +76,26 @@ def _put(vectors: Array, side: int, i: int, k: int, imag: Array, x: Complex) -> 
 
 
 @subroutine
-def _times(x: Complex, y: Complex) -> Complex:
-    return x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0]
+def _add_relation(sums: Array, side: int, slot: int, k: int, imag: Array, last: Array, sign: float, x: Complex) -> None:
+    """The reverse of `_relation`, for a gradient."""
+    add_to(sums, (side, slot, 0, k), x[0])
+    if imag is not None:
+        add_to(sums, (side, slot, 1, k), sign * _unless_real(k, last, x, (x[0], zeros(1, 1)))[1])
+    if last is not None and k == 0:
+        sums[side, slot, 0, sums.shape[3] - 1] += sum_of(where(lane_numbers() < 1.0, x[1], 0.0))
 
 
 @subroutine
-def _times_conjugate(x: Complex, y: Complex) -> Complex:
+def _times(x: Complex, y: Complex, k: int, last: Array) -> Complex:
+    reals = x[0] * y[0], x[1] * y[1]
+    return _unless_real(k, last, (reals[0] - reals[1], x[0] * y[1] + x[1] * y[0]), reals)
+
+
+@subroutine
+def _times_conjugate(x: Complex, y: Complex, k: int, last: Array) -> Complex:
     """`x · ȳ`."""
-    return x[0] * y[0] + x[1] * y[1], x[1] * y[0] - x[0] * y[1]
+    reals = x[0] * y[0], x[1] * y[1]
+    return _unless_real(k, last, (reals[0] + reals[1], x[1] * y[0] - x[0] * y[1]), reals)
 
 
 @subroutine
@@ -145,15 +110,23 @@ def _dot(x: Complex, y: Complex) -> Tile:
 
 
 @subroutine
-def _penalty(x: Complex, n3: float, l2: float) -> Tile:
+def _moduli(x: Complex, k: int, last: Array, real_factor: float) -> Complex:
+    """For each of the two parts, the modulus of the number that it belongs to."""
     square = _dot(x, x)
-    return square * fma(sqrt(square), n3, l2)
+    modulus = square * twice_rsqrt(square + TINY) * 0.5  # several times as quick as a square root
+    return _unless_real(k, last, (modulus, modulus), (abs(x[0]) * real_factor, abs(x[1]) * real_factor))
 
 
 @subroutine
-def _penalised(gradient: Complex, x: Complex, n3: float, l2: float) -> Complex:
+def _penalty(x: Complex, moduli: Complex, n3: float, l2: float) -> Tile:
+    return _dot(x, (x[0] * fma(moduli[0], n3, l2), x[1] * fma(moduli[1], n3, l2)))
+
+
+@subroutine
+def _penalised(gradient: Complex, x: Complex, moduli: Complex, n3: float, l2: float) -> Complex:
     """A gradient plus that of `_penalty`."""
-    return _plus(gradient, fma(sqrt(_dot(x, x)), 3.0 * n3, 2.0 * l2), x)
+    slopes = fma(moduli[0], 3.0 * n3, 2.0 * l2), fma(moduli[1], 3.0 * n3, 2.0 * l2)
+    return fma(x[0], slopes[0], gradient[0]), fma(x[1], slopes[1], gradient[1])
 
 
 @Kernel
@@ -161,89 +134,97 @@ def _forward(
     task: int,
     thread: int,
     step: int,
-    sign: float,
+    reciprocal: int,
     n3: float,
     l2: float,
     table: Array,
     real: Array,
     imag: Array,
+    last: Array,
     answers: Array,
     relation: Array,
+    weights: Array,
     queries: Array,
     pairs: Array,
     scores: Array,
     penalties: Array,
 ) -> None:
-    """Each triple's two queries, their scores, its regulariser, and the `pairs` that relations are scored against."""
     for i in task_rows(task, step, answers.shape[1]):
-        coming = min(i + AHEAD, answers.shape[1] - 1)
-        tail_score, head_score, penalty = zeros(1, 1), zeros(1, 1), zeros(1, 1)
-        for k in range(0, real.shape[1], LANES):
-            for plane in range(table.shape[1]):
-                prefetch(table, (answers[TAIL, coming], plane, k))
-                prefetch(table, (answers[HEAD, coming], plane, k))
-            t, h = _entity(table, answers[TAIL, i], k, imag), _entity(table, answers[HEAD, i], k, imag)
-            r, inverse = (
-                _relation(real, imag, relation[TAIL, i], k, 1.0),
-                _relation(real, imag, relation[HEAD, i], k, sign),
-            )
-            for_tail, for_head = _times(h, r), _times(t, inverse)
-            _put(queries, TAIL, i, k, imag, for_tail)
-            _put(queries, HEAD, i, k, imag, for_head)
-            tail_score += _dot(for_tail, t)
-            head_score += _dot(for_head, h)
-            penalty += (
-                _penalty(h, n3, l2) + _penalty(t, n3, l2) + 0.5 * (_penalty(r, n3, l2) + _penalty(inverse, n3, l2))
-            )
-            if pairs is not None:
-                _put(pairs, TAIL, i, k, imag, _times_conjugate(t, h))
-                _put(pairs, HEAD, i, k, imag, _times_conjugate(h, t))
-        scores[TAIL, i], scores[HEAD, i], penalties[i] = sum_of(tail_score), sum_of(head_score), sum_of(penalty)
+        coming, penalty = min(i + AHEAD, answers.shape[1] - 1), zeros(1, 1)
+        for side in range(2):
+            row, sign = relation[i] + side * reciprocal, 1.0 if reciprocal or side == TAIL else -1.0
+            score = zeros(1, 1)
+            for k in range(0, real.shape[1], LANES):
+                for plane in range(table.shape[1]):
+                    prefetch(table, (answers[side, coming], plane, k))
+                answer, anchor = (
+                    _entity(table, answers[side, i], k, imag),
+                    _entity(table, answers[1 - side, i], k, imag),
+                )
+                r = _relation(real, imag, last, row, k, sign)
+                query = _times(anchor, r, k, last)
+                _put(queries, side, i, k, imag, query)
+                score += _dot(query, answer)
+                penalty += _penalty(answer, _moduli(answer, k, last, REAL_MODULUS_FACTOR), n3, l2)
+                penalty += 0.5 * _penalty(r, _moduli(r, k, last, 1.0), n3, l2)
+                if pairs is not None:
+                    _put(pairs, side, i, k, imag, _times_conjugate(answer, anchor, k, last))
+            scores[side, i] = sum_of(score)
+        penalties[i] = sum_of(penalty) * (weights[TAIL, i] + weights[HEAD, i])
 
 
 @Kernel
 def _backward(
     task: int,
     thread: int,
-    step: int,
-    sign: float,
+    reciprocal: int,
     n3: float,
     l2: float,
     table: Array,
     real: Array,
     imag: Array,
+    last: Array,
     answers: Array,
     relation: Array,
-    weight: Array,
+    weights: Array,
     score_grads: Array,
     query_grads: Array,
     pair_grads: Array,
-    answer_grads: Array,
+    slots: Array,
+    entity_grads: Array,
     relation_grads: Array,
 ) -> None:
-    """From the gradients of what `_forward` gave, those of each triple's entities and relations."""
-    for i in task_rows(task, step, answers.shape[1]):
-        cubic, square = n3 * weight[i], l2 * weight[i]
+    sign = 1.0 if reciprocal else -1.0
+    for i in task_rows(task, TASK, answers.shape[1]):
+        coming, weight = min(i + AHEAD, answers.shape[1] - 1), weights[TAIL, i] + weights[HEAD, i]
+        cubic, square = n3 * weight, l2 * weight
         tail_slope, head_slope = zeros(1, 1) + score_grads[TAIL, i], zeros(1, 1) + score_grads[HEAD, i]
         for k in range(0, real.shape[1], LANES):
+            for plane in range(table.shape[1]):
+                prefetch(table, (answers[TAIL, coming], plane, k))
+                prefetch(table, (answers[HEAD, coming], plane, k))
             t, h = _entity(table, answers[TAIL, i], k, imag), _entity(table, answers[HEAD, i], k, imag)
-            r, inverse = (
-                _relation(real, imag, relation[TAIL, i], k, 1.0),
-                _relation(real, imag, relation[HEAD, i], k, sign),
-            )
+            r = _relation(real, imag, last, relation[i], k, 1.0)
+            inverse = _relation(real, imag, last, relation[i] + reciprocal, k, sign)
             for_tail = _plus(_get(query_grads, TAIL, i, k, imag), tail_slope, t)
             for_head = _plus(_get(query_grads, HEAD, i, k, imag), head_slope, h)
-            t_grad = _plus(_times_conjugate(for_head, inverse), tail_slope, _times(h, r))
-            h_grad = _plus(_times_conjugate(for_tail, r), head_slope, _times(t, inverse))
+            t_grad = _plus(_times_conjugate(for_head, inverse, k, last), tail_slope, _times(h, r, k, last))
+            h_grad = _plus(_times_conjugate(for_tail, r, k, last), head_slope, _times(t, inverse, k, last))
             if pair_grads is not None:
                 pair = _get(pair_grads, TAIL, i, k, imag)
                 if pair_grads.shape[0] > 1:  # the head's pair is the conjugate of the tail's
                     other = _get(pair_grads, HEAD, i, k, imag)
-                    pair = pair[0] + other[0], pair[1] - other[1]
+                    other = _unless_real(k, last, (other[0], -other[1]), other)
+                    pair = pair[0] + other[0], pair[1] + other[1]
                 one = zeros(1, 1) + 1.0
-                t_grad, h_grad = _plus(t_grad, one, _times(pair, h)), _plus(h_grad, one, _times_conjugate(t, pair))
-            _put(answer_grads, TAIL, i, k, imag, _penalised(t_grad, t, cubic, square))
-            _put(answer_grads, HEAD, i, k, imag, _penalised(h_grad, h, cubic, square))
-            _put(relation_grads, TAIL, i, k, imag, _penalised(_times_conjugate(for_tail, h), r, cubic / 2, square / 2))
-            inverse_grad = _penalised(_times_conjugate(for_head, t), inverse, cubic / 2, square / 2)
-            _put(relation_grads, HEAD, i, k, imag, (inverse_grad[0], sign * inverse_grad[1]))
+                t_grad = _plus(t_grad, one, _times(pair, h, k, last))
+                h_grad = _plus(h_grad, one, _times_conjugate(t, pair, k, last))
+            t_grad = _penalised(t_grad, t, _moduli(t, k, last, REAL_MODULUS_FACTOR), cubic, square)
+            h_grad = _penalised(h_grad, h, _moduli(h, k, last, REAL_MODULUS_FACTOR), cubic, square)
+            _put(entity_grads, TAIL, i, k, imag, t_grad)
+            _put(entity_grads, HEAD, i, k, imag, h_grad)
+            r_grad, inverse_grad = _times_conjugate(for_tail, h, k, last), _times_conjugate(for_head, t, k, last)
+            r_grad = _penalised(r_grad, r, _moduli(r, k, last, 1.0), cubic / 2, square / 2)
+            inverse_grad = _penalised(inverse_grad, inverse, _moduli(inverse, k, last, 1.0), cubic / 2, square / 2)
+            _add_relation(relation_grads, TAIL, slots[i], k, imag, last, 1.0, r_grad)
+            _add_relation(relation_grads, HEAD, slots[i], k, imag, last, sign, inverse_grad)

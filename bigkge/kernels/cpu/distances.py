@@ -2,7 +2,7 @@
 
 Forward, lanes run along the candidates, so every cell adds up its terms in the same order. Backward, lanes run along
 the dimensions and threads split those, so no two threads add to the same gradient. Tiles are the largest that LLVM
-keeps within AVX2's 16 registers.
+keeps in registers: AVX-512 has 32, and AVX2 16.
 """
 
 import math
@@ -23,29 +23,29 @@ from bigkge.kernels.cpu.tile_memory import (
 )
 from bigkge.kernels.cpu.tiles import (
     LANES,
+    SIGN_SCALE,
+    TINY,
     Tile,
     add_products,
-    as_column,
-    as_row,
     fma,
-    sqrt,
+    scaled_sign,
     twice_rsqrt,
-    twice_sign,
     where,
     zeros,
 )
 from bigkge.kernels.differentiable import distance_scores
 from bigkge.kernels.reference import distances as reference
 
-ROWS, VECTORS = 3, 2  # the forward tile: queries by vectors of candidates
+WIDE = LANES == 16
+ROWS, VECTORS = 3, 4 if WIDE else 2  # the forward tile: queries by vectors of candidates
 PANEL = VECTORS * LANES
-DEPTH = 256  # dimensions in a panel of candidates, which stays in the L1 cache
+DEPTH = 256  # dimensions in a panel of candidates, which stays in the cache
 QUERIES = 96 * ROWS  # in one forward task
-PLAIN_ROWS, SCALED_ROWS = 4, 2  # queries whose gradients the backward pass keeps in registers
+# Queries whose gradients the backward pass keeps in registers.
+PLAIN_ROWS, SCALED_ROWS, POINT_ROWS = 4, 4 if WIDE else 2, 2 if WIDE else 1
 CANDIDATES = 256  # whose gradients stay in the L1 cache
+POINT_CANDIDATES = 64  # the same for block-L2, which packs six vectors for each: x, y, z and their gradients
 LINE = CACHE_LINE  # dimensions in one backward task
-POINT_VECTORS = 7  # packed for each candidate in block-L2's backward pass: x, y, z, their gradients, a distance
-TINY = 1e-30  # keeps the inverse of a zero distance finite, so that its gradient is zero
 
 
 def l1_scores(query: Tensor, candidates: Tensor, scale: Tensor | None) -> Tensor:
@@ -65,7 +65,7 @@ def l1_forward(query: Tensor, candidates: Tensor, scale: Tensor | None) -> Tenso
 def l1_backward(
     query: Tensor, candidates: Tensor, scale: Tensor | None, grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    chunks, queries, dim = query.shape
+    chunks, _, dim = query.shape
     tasks, work, packed = chunks * ceil_div(dim, LINE), grad.numel() * dim, scratch(1, CANDIDATES * 2 * LANES)
     candidates_grad = candidates.new_empty(candidates.shape)
     if scale is not None:
@@ -74,9 +74,7 @@ def l1_backward(
             tasks, work, query, candidates, scale, grad, query_grad, candidates_grad, scale_grad, packed
         )
         return query_grad, candidates_grad, scale_grad
-    if queries % PLAIN_ROWS:  # a tile's spare rows need a gradient of zero
-        grad = pad(grad, (0, 0, 0, -queries % PLAIN_ROWS))
-    query_grad = query.new_empty(query.shape)
+    query_grad, grad = query.new_empty(query.shape), _whole_tiles(grad, PLAIN_ROWS)
     _l1_backward(tasks, work, query, candidates, grad, query_grad, candidates_grad, packed)
     return query_grad, candidates_grad, None
 
@@ -90,11 +88,16 @@ def block_l2_forward(query: Tensor, candidates: Tensor) -> Tensor:
 def block_l2_backward(query: Tensor, candidates: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     chunks, _, dim = query.shape
     grads = query.new_empty(query.shape), query.new_empty(candidates.shape)
-    planes = [tensor.unflatten(2, (3, dim // 3)) for tensor in (query, candidates, *grads)]
+    planes = [tensor.unflatten(2, (3, dim // 3)).transpose(1, 2) for tensor in (query, candidates, *grads)]
     tasks = chunks * ceil_div(dim, 3 * LINE)
-    packed = scratch(1, CANDIDATES // 2 * POINT_VECTORS * LANES)
-    _block_l2_backward(tasks, grad.numel() * dim, grad, *planes, packed)
+    packed = scratch(1, POINT_CANDIDATES, 6, LANES)
+    _block_l2_backward(tasks, grad.numel() * dim, _whole_tiles(grad, POINT_ROWS), *planes, packed)
     return grads
+
+
+def _whole_tiles(grad: Tensor, rows: int) -> Tensor:
+    """The scores' gradient, with zeros for the spare rows of the last tile."""
+    return pad(grad, (0, 0, 0, spare)) if (spare := -grad.shape[1] % rows) else grad
 
 
 def _plan_forward(query: Tensor, candidates: Tensor) -> tuple[Tensor, int, int]:
@@ -148,7 +151,7 @@ def _backward_task(task: int, dim: int) -> tuple[int, range]:
 
 @subroutine
 def _pack_candidates(candidates: Array, chunk: int, first: int, k: int, packed: Array, thread: int) -> int:
-    """Lay out a vector of each candidate, followed by one for twice its gradient. Returns how many there are."""
+    """Lay out a vector of each candidate, followed by one for its gradient. Returns how many there are."""
     count = min(CANDIDATES, candidates.shape[1] - first)
     for j in range(count):
         store_packed(packed, (thread, 2 * j * LANES), load(candidates, (chunk, first + j, k)))
@@ -157,9 +160,16 @@ def _pack_candidates(candidates: Array, chunk: int, first: int, k: int, packed: 
 
 
 @subroutine
+def _add_packed(packed: Array, at: tuple[int, ...], x: Tile, y: Tile) -> None:
+    """Add the products of the rows of `x` and `y` to one packed vector."""
+    store_packed(packed, at, add_products(load_packed(packed, at, 1), x, y))
+
+
+@subroutine
 def _unpack_gradients(candidates_grad: Array, chunk: int, first: int, k: int, packed: Array, thread: int) -> None:
     for j in range(min(CANDIDATES, candidates_grad.shape[1] - first)):
-        store(candidates_grad, (chunk, first + j, k), 0.5 * load_packed(packed, (thread, (2 * j + 1) * LANES), 1))
+        total = load_packed(packed, (thread, (2 * j + 1) * LANES), 1)
+        store(candidates_grad, (chunk, first + j, k), total * (1 / SIGN_SCALE))
 
 
 @Kernel
@@ -185,11 +195,10 @@ def _l1_backward(
                 dq = zeros(PLAIN_ROWS, 1)
                 for j in range(count):
                     g = broadcast_column(grad, (chunk, i, first + j), PLAIN_ROWS)
-                    sign = twice_sign(q - load_packed(packed, (thread, 2 * j * LANES), 1))
+                    sign = scaled_sign(q - load_packed(packed, (thread, 2 * j * LANES), 1))
                     dq = fma(g, sign, dq)
-                    at = thread, (2 * j + 1) * LANES
-                    store_packed(packed, at, add_products(load_packed(packed, at, 1), g, sign))
-                dq *= -0.5
+                    _add_packed(packed, (thread, (2 * j + 1) * LANES), g, sign)
+                dq *= -1 / SIGN_SCALE
                 if first:
                     dq += load_tile(query_grad, (chunk, i, k), PLAIN_ROWS, 1)
                 store(query_grad, (chunk, i, k), dq)
@@ -199,7 +208,8 @@ def _l1_backward(
 @subroutine
 def _crossing(q: Tile, s: Tile) -> tuple[Tile, Tile]:
     """`(u, sign)` such that `q − s·c` has the sign of `sign · (u − c)`, which saves a product in the inner loop."""
-    return where(abs(s) > 0.0, q / s + 0.0, math.inf), 0.5 * twice_sign(where(abs(s) > 0.0, s, q + 0.0))
+    sign = scaled_sign(where(abs(s) > 0.0, s, q + 0.0)) * (1 / SIGN_SCALE)
+    return where(abs(s) > 0.0, q / s + 0.0, math.inf), sign
 
 
 @Kernel
@@ -231,12 +241,11 @@ def _scaled_l1_backward(
                 dq = ds = zeros(SCALED_ROWS, 1)
                 for j in range(count):
                     c = load_packed(packed, (thread, 2 * j * LANES), 1)
-                    slope = broadcast_column(grad, (chunk, i, first + j), SCALED_ROWS) * twice_sign(u - c)
+                    slope = broadcast_column(grad, (chunk, i, first + j), SCALED_ROWS) * scaled_sign(u - c)
                     dq += slope
                     ds = fma(slope, c, ds)
-                    at = thread, (2 * j + 1) * LANES
-                    store_packed(packed, at, add_products(load_packed(packed, at, 1), slope, size))
-                dq, ds = -0.5 * sign * dq, 0.5 * sign * ds
+                    _add_packed(packed, (thread, (2 * j + 1) * LANES), slope, size)
+                dq, ds = (-1 / SIGN_SCALE) * sign * dq, (1 / SIGN_SCALE) * sign * ds
                 if first:
                     dq += load_tile(query_grad, (chunk, i, k), SCALED_ROWS, 1)
                     ds += load_tile(scale_grad, (chunk, i, k), SCALED_ROWS, 1)
@@ -261,7 +270,9 @@ def _block_l2_forward(task: int, thread: int, query: Array, candidates: Array, s
                 x = broadcast_column(query, (chunk, i, at_x), 1) - load_packed(panel, (slot, k, 0), VECTORS)
                 y = broadcast_column(query, (chunk, i, at_y), 1) - load_packed(panel, (slot + 1, k, 0), VECTORS)
                 z = broadcast_column(query, (chunk, i, at_z), 1) - load_packed(panel, (slot + 2, k, 0), VECTORS)
-                total -= sqrt(fma(z, z, fma(y, y, x * x)))
+                square = fma(z, z, fma(y, y, x * x))
+                total = fma(square, twice_rsqrt(square + TINY), total)  # several times as quick as a square root
+            total *= -0.5
             if start:
                 total += load_tile(scores, (chunk, i, j), 1, VECTORS)
             store(scores, (chunk, i, j), total)
@@ -272,7 +283,7 @@ def _block_l2_backward(
     task: int,
     thread: int,
     grad: Array,
-    query: Array,  # (chunks, queries, 3, points), and so the next three
+    query: Array,  # (chunks, 3, queries, points), and so the next three
     candidates: Array,
     query_grad: Array,
     candidates_grad: Array,
@@ -280,34 +291,40 @@ def _block_l2_backward(
 ) -> None:
     chunk, starts = _backward_task(task, query.shape[3])
     for k in starts:
-        for first in range(0, candidates.shape[1], CANDIDATES // 2):
-            count = min(CANDIDATES // 2, candidates.shape[1] - first)
+        for first in range(0, candidates.shape[2], POINT_CANDIDATES):
+            count = min(POINT_CANDIDATES, candidates.shape[2] - first)
             for j in range(count):  # each candidate's x, y and z, followed by twice their gradients
-                point = load_tile(candidates, (chunk, first + j, 0, k), 3, 1)
-                store_packed(packed, (thread, 6 * j * LANES), as_row(point))
-                store_packed(packed, (thread, (6 * j + 3) * LANES), zeros(1, 3))
-            for i in range(query.shape[1]):
                 for axis in range(3):
-                    prefetch(query, (chunk, i + 1, axis, k))
-                    prefetch(query_grad, (chunk, i + 1, axis, k))
-                q = load_tile(query, (chunk, i, 0, k), 3, 1)
-                # The long wait for each inverse distance has a loop of its own, where many can overlap.
+                    store_packed(packed, (thread, j, axis, 0), load(candidates, (chunk, axis, first + j, k)))
+                    store_packed(packed, (thread, j, 3 + axis, 0), zeros(1, 1))
+            for i in range(0, query.shape[2], POINT_ROWS):
+                for coming in range(i + POINT_ROWS, i + 2 * POINT_ROWS):
+                    for axis in range(3):
+                        prefetch(query, (chunk, axis, coming, k))
+                        prefetch(query_grad, (chunk, axis, coming, k))
+                qx = load_tile(query, (chunk, 0, i, k), POINT_ROWS, 1)
+                qy = load_tile(query, (chunk, 1, i, k), POINT_ROWS, 1)
+                qz = load_tile(query, (chunk, 2, i, k), POINT_ROWS, 1)
+                dx = dy = dz = zeros(POINT_ROWS, 1)
                 for j in range(count):
-                    gap = q - as_column(load_packed(packed, (thread, 6 * j * LANES), 3))
-                    inverse = twice_rsqrt(add_products(zeros(1, 1) + TINY, gap, gap))
-                    store_packed(packed, (thread, (3 * CANDIDATES + j) * LANES), inverse)
-                dq = zeros(3, 1)
-                for j in range(count):
-                    gap = q - as_column(load_packed(packed, (thread, 6 * j * LANES), 3))
-                    inverse = load_packed(packed, (thread, (3 * CANDIDATES + j) * LANES), 1)
-                    slope = broadcast_column(grad, (chunk, i, first + j), 1) * inverse
-                    dq = fma(gap, slope, dq)
-                    at = thread, (6 * j + 3) * LANES
-                    store_packed(packed, at, fma(as_row(gap), slope, load_packed(packed, at, 3)))
-                dq *= -0.5
-                if first:
-                    dq += load_tile(query_grad, (chunk, i, 0, k), 3, 1)
-                store(query_grad, (chunk, i, 0, k), dq)
+                    x = qx - load_packed(packed, (thread, j, 0, 0), 1)
+                    y = qy - load_packed(packed, (thread, j, 1, 0), 1)
+                    z = qz - load_packed(packed, (thread, j, 2, 0), 1)
+                    inverse = twice_rsqrt(fma(z, z, fma(y, y, fma(x, x, TINY))))
+                    slope = broadcast_column(grad, (chunk, i, first + j), POINT_ROWS) * inverse
+                    dx, dy, dz = fma(x, slope, dx), fma(y, slope, dy), fma(z, slope, dz)
+                    _add_packed(packed, (thread, j, 3, 0), x, slope)
+                    _add_packed(packed, (thread, j, 4, 0), y, slope)
+                    _add_packed(packed, (thread, j, 5, 0), z, slope)
+                _store_point_gradients(query_grad, (chunk, 0, i, k), dx, first)
+                _store_point_gradients(query_grad, (chunk, 1, i, k), dy, first)
+                _store_point_gradients(query_grad, (chunk, 2, i, k), dz, first)
             for j in range(count):
-                dc = load_packed(packed, (thread, (6 * j + 3) * LANES), 3)
-                store(candidates_grad, (chunk, first + j, 0, k), 0.5 * as_column(dc))
+                for axis in range(3):
+                    total = load_packed(packed, (thread, j, 3 + axis, 0), 1)
+                    store(candidates_grad, (chunk, axis, first + j, k), 0.5 * total)
+
+
+@subroutine
+def _store_point_gradients(query_grad: Array, at: tuple[int, ...], total: Tile, adds: int) -> None:
+    store(query_grad, at, fma(total, -0.5, load_tile(query_grad, at, POINT_ROWS, 1)) if adds else -0.5 * total)

@@ -41,6 +41,17 @@ def answer_counts(
     return found
 
 
+def spread_edges(
+    keys: Tensor, starts: Tensor, relations: int, anchors: Tensor, turns: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    answers, relation = keys.new_zeros((2, len(anchors), count))
+    present = keys.new_zeros(answers.shape, dtype=torch.bool)
+    _spread.over_rows(
+        len(anchors), LOOKUP_WORK * count, relations, keys, starts, anchors, turns, answers, relation, present
+    )
+    return answers, relation, present
+
+
 def _hash_tables(negatives: Tensor) -> Tensor:
     """Room for each thread to hash one chunk's negatives."""
     return negatives.new_empty((torch.get_num_threads(), SLOTS_PER_NEGATIVE << negatives.shape[1].bit_length()))
@@ -126,3 +137,26 @@ def _mark_known(
             for place in range(count):
                 key = base + negatives[chunk, place]
                 masked[chunk, row, place] = keys[first_at_least(keys, key, low, high - 1)] == key
+
+
+@Kernel
+def _spread(
+    task: int,
+    thread: int,
+    step: int,
+    relations: int,
+    keys: Array,
+    starts: Array,
+    anchors: Array,
+    turns: Array,
+    answers: Array,
+    relation: Array,
+    present: Array,
+) -> None:
+    entities, count = starts.shape[0] - 1, answers.shape[1]
+    for i in task_rows(task, step, anchors.shape[0]):
+        first, degree = starts[anchors[i]], starts[anchors[i] + 1] - starts[anchors[i]]
+        for j in range(min(count, degree)):
+            key = keys[first + (turns[i] + j * max(degree, count) // count) % degree]
+            relation[i, j], answers[i, j] = divmod(key - anchors[i] * relations * entities, entities)
+            present[i, j] = True

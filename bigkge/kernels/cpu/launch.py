@@ -10,7 +10,7 @@ import functools
 import hashlib
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -74,13 +74,13 @@ done:
 """
 
 
-def scratch(slots: int, *shape: int) -> Tensor:
-    """Working memory `(threads × slots, *shape)`. It is kept for the calling thread's next request of that shape."""
-    return _scratch(threading.get_ident(), (torch.get_num_threads() * slots, *shape))
+def scratch(slots: int, *shape: int, name: Hashable = None) -> Tensor:
+    """Working memory `(threads × slots, *shape)`, kept for the calling thread's next request of that shape and name."""
+    return _scratch(threading.get_ident(), (torch.get_num_threads() * slots, *shape), name)
 
 
 @functools.lru_cache(maxsize=64)
-def _scratch(thread: int, shape: tuple[int, ...]) -> Tensor:
+def _scratch(thread: int, shape: tuple[int, ...], name: Hashable) -> Tensor:
     return torch.zeros(shape, dtype=torch.float32, device="cpu")
 
 

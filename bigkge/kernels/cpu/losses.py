@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from bigkge.kernels.cpu.launch import Array, Kernel, subroutine, task_rows
 from bigkge.kernels.cpu.tile_memory import load_mask, load_tile, store
 from bigkge.kernels.cpu.tiles import LANES, Tile, at_least, exponent_from, fma, max_of, sum_of, where, zeros
-from bigkge.kernels.differentiable import dense_rows
-from bigkge.kernels.reference.losses import LossFormula, Offsets
+from bigkge.kernels.differentiable import dense_rows, flat_offsets, fused_loss, weighted_sum
+from bigkge.kernels.reference.losses import LossFormula, LossGradients, Offsets
 
 VECTORS = 4  # worked on at once, since each step of a polynomial waits for the one before
 SPAN = VECTORS * LANES
@@ -27,75 +25,28 @@ ADVERSARIAL, LOGISTIC, BCE = range(3)
 def weighted_loss(
     loss: LossFormula, positive: Tensor, negative: Tensor, masked: Tensor, weight: Tensor, offsets: Offsets | None
 ) -> Any:
-    if not positive.dtype is negative.dtype is weight.dtype is torch.float32:
-        return NotImplemented
-    return _FusedLoss.apply(loss, positive, negative, masked, weight, offsets)
+    return fused_loss(loss_gradients, loss, positive, negative, masked, weight, offsets)
 
 
-def losses_and_gradients(
-    loss: LossFormula,
-    positive: Tensor,
-    negative: Tensor,
-    masked: Tensor,
-    weight: Tensor,
-    offsets: Offsets | None,
-    negative_grad: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and the gradient of their weighted sum by `positive`.
-
-    The gradient by `negative` is written to `negative_grad`. For a softmax, that may be `negative` itself.
-    """
+def loss_gradients(
+    loss: LossFormula, positive: Tensor, negative: Tensor, masked: Tensor, weight: Tensor, offsets: Offsets | None
+) -> LossGradients:
     margin, temperature, smoothing = float(loss.margin), float(loss.temperature), float(loss.smoothing)
-    shifts: tuple[Tensor | None, ...] = (None, None)
-    if offsets:
-        positive, shifts = positive + offsets.positive.flatten(), (offsets.negative, offsets.run.flatten())
     kernel, options = {
-        "softmax": (_softmax, (temperature, *shifts)),
+        "softmax": (_softmax, (temperature, *flat_offsets(offsets))),
         "margin": (_margin, (margin, loss.sigmoid)),
         "adversarial": (_cross_entropy, (ADVERSARIAL, margin, temperature, 0.0)),
         "logistic": (_cross_entropy, (LOGISTIC, margin, 0.0, 0.0)),
         "bce": (_cross_entropy, (BCE, margin, 0.0, smoothing)),
     }[loss.name]
-    losses, positive_grad = positive.new_empty(positive.shape), positive.new_empty(positive.shape)
+    losses, positive_grad, negative_grad = (like.new_empty(like.shape) for like in (positive, positive, negative))
     inputs = positive, dense_rows(negative), dense_rows(masked), weight
-    rows, count = negative.shape
-    kernel.over_rows(rows, count, *options, *inputs, losses, positive_grad, negative_grad)
-    return losses, positive_grad
-
-
-def weighted_sum(losses: Tensor, weight: Tensor) -> Tensor:
-    """`losses · weight`. Unlike torch's, numpy's sum does not depend on the thread count."""
-    return torch.from_numpy((losses.numpy() * weight.detach().numpy()).sum(keepdims=True)).reshape(())
-
-
-class _FusedLoss(torch.autograd.Function):
-    """The weighted loss, whose gradients are found in the same pass as its value."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        loss: LossFormula,
-        positive: Tensor,
-        negative: Tensor,
-        masked: Tensor,
-        weight: Tensor,
-        offsets: Offsets | None,
-    ) -> Tensor:
-        negative_grad = negative.new_empty(negative.shape)
-        losses, positive_grad = losses_and_gradients(loss, positive, negative, masked, weight, offsets, negative_grad)
-        ctx.save_for_backward(positive_grad, negative_grad, losses)
-        return weighted_sum(losses, weight)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = ctx.saved_tensors
-        positive_grad, negative_grad, weight_grad = grads if grad.item() == 1 else [grad * each for each in grads]
-        return None, positive_grad, negative_grad, None, weight_grad, None
+    kernel.over_rows(*negative.shape, *options, *inputs, losses, positive_grad, negative_grad)
+    return LossGradients(weighted_sum(losses, weight), losses, positive_grad, negative_grad)
 
 
 @subroutine
-def _exp(x: Tile) -> Tile:
+def exp(x: Tile) -> Tile:
     """`exp(x)` for `x ≤ 0`, as `2ⁿ · exp(r)` with `|r| ≤ ln 2 / 2`."""
     rounded = fma(x, LOG2_E, ROUNDER)
     n = rounded - ROUNDER
@@ -114,7 +65,7 @@ def _log1p(x: Tile) -> Tile:
 
 @subroutine
 def _sigmoid_and_softplus(x: Tile) -> tuple[Tile, Tile]:
-    small = _exp(-abs(x))
+    small = exp(-abs(x))
     return where(x < 0.0, small, 1.0) / (1.0 + small), at_least(x, 0.0) + _log1p(small)
 
 
@@ -135,7 +86,7 @@ def _write_exps(negative: Array, masked: Array, i: int, temperature: float, shif
     total = zeros(1, VECTORS)
     for j in range(0, negative.shape[1], SPAN):
         e = where(
-            load_mask(masked, (i, j), VECTORS), 0.0, _exp(temperature * load_tile(negative, (i, j), 1, VECTORS) - shift)
+            load_mask(masked, (i, j), VECTORS), 0.0, exp(temperature * load_tile(negative, (i, j), 1, VECTORS) - shift)
         )
         store(exps, (i, j), e)
         total += e
@@ -151,12 +102,34 @@ def _share_of_unmasked(masked: Array, i: int) -> float:
     return 1.0 / max(sum_of(count), 1.0)
 
 
+@subroutine
+def softmax_row(
+    temperature: float, positive: float, scores: Array, masked: Array, i: int, weight: float, grads: Array
+) -> tuple[float, float]:
+    """A row's loss, and the weighted gradient by its positive score. Those by its `scores` go to `grads`."""
+    logit = temperature * (zeros(1, 1) + positive)
+    shift = max_of(at_least(logit, _largest_logit(scores, masked, i, temperature)))
+    negatives_total = _write_exps(scores, masked, i, temperature, shift, grads)
+    total = 1.0 * negatives_total + max_of(exp(logit - shift))
+    factor = weight * temperature / total
+    for j in range(0, scores.shape[1], SPAN):
+        store(grads, (i, j), factor * load_tile(grads, (i, j), 1, VECTORS))
+    return math.log(total) + (shift - max_of(logit)), -factor * negatives_total
+
+
+@subroutine
+def shift_row(scores: Array, i: int, offsets: Array, run: int, shifted: Array) -> None:
+    for j in range(0, scores.shape[1], SPAN):
+        store(shifted, (i, j), load_tile(scores, (i, j), 1, VECTORS) + load_tile(offsets, (run, j), 1, VECTORS))
+
+
 @Kernel
 def _softmax(
     task: int,
     thread: int,
     step: int,
     temperature: float,
+    positive_offsets: Array,
     offsets: Array,
     run: Array,
     positive: Array,
@@ -168,21 +141,11 @@ def _softmax(
     negative_grad: Array,
 ) -> None:
     for i in task_rows(task, step, negative.shape[0]):
-        scores = negative
+        own, scores = positive[i], negative
         if offsets is not None:
-            scores = negative_grad
-            for j in range(0, negative.shape[1], SPAN):
-                shifted = load_tile(negative, (i, j), 1, VECTORS) + load_tile(offsets, (run[i], j), 1, VECTORS)
-                store(scores, (i, j), shifted)
-        logit = temperature * (zeros(1, 1) + positive[i])
-        shift = max_of(at_least(logit, _largest_logit(scores, masked, i, temperature)))
-        negatives_total = _write_exps(scores, masked, i, temperature, shift, negative_grad)
-        total = 1.0 * negatives_total + max_of(_exp(logit - shift))
-        losses[i] = math.log(total) + (shift - max_of(logit))
-        factor = weight[i] * temperature / total
-        positive_grad[i] = -factor * negatives_total
-        for j in range(0, negative.shape[1], SPAN):
-            store(negative_grad, (i, j), factor * load_tile(negative_grad, (i, j), 1, VECTORS))
+            own, scores = own + positive_offsets[i], negative_grad
+            shift_row(negative, i, offsets, run[i], scores)
+        losses[i], positive_grad[i] = softmax_row(temperature, own, scores, masked, i, weight[i], negative_grad)
 
 
 @Kernel
@@ -237,7 +200,7 @@ def _maybe_sigmoid(x: Tile, sigmoid: int) -> tuple[Tile, Tile]:
     """A score or its sigmoid, and the slope of that."""
     if not sigmoid:
         return x, zeros(1, VECTORS) + 1.0
-    small = _exp(-abs(x))
+    small = exp(-abs(x))
     inverse = 1.0 / (1.0 + small)
     return where(x < 0.0, small, 1.0) * inverse, small * inverse * inverse
 

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from bigkge.kernels.cpu.launch import Array, Kernel, task_rows
-from bigkge.kernels.cpu.rowwise import Rowwise
 from bigkge.kernels.cpu.tile_memory import load, load_tile, store
-from bigkge.kernels.cpu.tiles import LANES, add_products, fma, sqrt, sum_of, twice_sign, where, zeros
+from bigkge.kernels.cpu.tiles import LANES, SIGN_SCALE, add_products, fma, scaled_sign, sqrt, sum_of, where, zeros
 from bigkge.kernels.reference import pairs as reference
+from bigkge.kernels.rowwise import Rowwise
 
 
 def l1_pair_scores(query: Tensor, answers: Tensor, scale: Tensor | None) -> Tensor:
@@ -47,15 +47,15 @@ def _l1_backward(
     scale_grad: Array,
 ) -> None:
     for i in task_rows(task, step, query.shape[0]):
-        half = 0.5 * grad[i]
+        factor = grad[i] / SIGN_SCALE
         for k in range(0, query.shape[1], LANES):
             q, a = load(query, (i, k)) + 0.0, load(answers, (i, k))  # adding zero turns -0.0 into 0.0
             if scale is None:
-                slope = half * twice_sign(q - a)
+                slope = factor * scaled_sign(q - a)
                 store(answers_grad, (i, k), slope)
             else:
                 s = load(scale, (i, k))
-                slope = half * twice_sign(fma(-s, a, q))
+                slope = factor * scaled_sign(fma(-s, a, q))
                 store(answers_grad, (i, k), slope * s)
                 store(scale_grad, (i, k), slope * a)
             store(query_grad, (i, k), -slope)
@@ -104,6 +104,6 @@ def _dot_backward(
             store(answers_grad, (i, k), g * load(query, (i, k)))
 
 
-_L1 = Rowwise(_l1, _l1_backward, reference.l1_pair_scores, planes=(1, 1, 1), reduces=True)
-_BLOCK_L2 = Rowwise(_block_l2, _block_l2_backward, reference.block_l2_pair_scores, planes=(3, 3), reduces=True)
-_DOT = Rowwise(_dot, _dot_backward, reference.dot_pair_scores, planes=(1, 1), reduces=True)
+_L1 = Rowwise(_l1, _l1_backward, reference.l1_pair_scores, planes=(1, 1, 1), result_planes=0)
+_BLOCK_L2 = Rowwise(_block_l2, _block_l2_backward, reference.block_l2_pair_scores, planes=(3, 3), result_planes=0)
+_DOT = Rowwise(_dot, _dot_backward, reference.dot_pair_scores, planes=(1, 1), result_planes=0)

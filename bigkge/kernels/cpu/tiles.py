@@ -17,6 +17,9 @@ from bigkge.kernels.cpu.numba_internals import cast, cpu_features, declare_funct
 
 FEATURES = cpu_features()
 LANES = 16 if "+avx512f" in FEATURES else 8  # on Arm, LLVM makes each vector of two of its 32 registers
+SIGN_SCALE = 1.0 if LANES == 16 else 2.0  # the size of `scaled_sign`: whichever takes a single instruction
+TINY = 1e-30  # added to a square, it keeps the inverse of a zero length finite
+HAS_PAIR_PRODUCTS = "+avx512bf16" in FEATURES
 
 intrinsic: Any = extending.intrinsic  # its own annotation mistakes the typing context for an argument of each call
 
@@ -108,15 +111,46 @@ def _fma(builder: Builder, x: Value, y: Value, z: Value) -> Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, z)
 
 
-def _twice_sign(builder: Builder, x: Value) -> Value:
-    two, zero = FLOATS([2.0] * LANES), FLOATS(None)
-    if LANES == 8 and "+avx2" in FEATURES:
-        # One instruction, because 2.0 is the float whose bits, negated as an integer, are those of its negative.
-        return builder.bitcast(
-            call(builder, "llvm.x86.avx2.psign.d", INTS, _bits(builder, two), _bits(builder, x)), FLOATS
-        )
-    signed = call(builder, f"llvm.copysign.v{LANES}f32", FLOATS, two, x)
+def _scaled_sign(builder: Builder, x: Value) -> Value:
+    size, zero = FLOATS([SIGN_SCALE] * LANES), FLOATS(None)
+    if LANES == 16:
+        # A digit for each class of input, from the right: two NaNs and zero give 0; one, +inf and the other positive
+        # numbers give 1 (A); -inf and the other negative numbers give -1 (9).
+        table = INTS([0xA9A9A888 - (1 << 32)] * LANES)
+        options = INT(0), ir.IntType(16)(-1), INT(4)  # no exceptions, all lanes, the current rounding
+        return call(builder, "llvm.x86.avx512.mask.fixupimm.ps.512", FLOATS, x, x, table, *options)
+    if "+avx2" in FEATURES:
+        # 2.0 is the float whose bits, negated as an integer, are those of its negative.
+        signed = call(builder, "llvm.x86.avx2.psign.d", INTS, _bits(builder, size), _bits(builder, x))
+        return builder.bitcast(signed, FLOATS)
+    signed = call(builder, f"llvm.copysign.v{LANES}f32", FLOATS, size, x)
     return builder.select(builder.fcmp_ordered("==", x, zero), zero, signed)
+
+
+class _BFloat16(ir.Type):
+    """LLVM's type, which llvmlite has no class for."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _high_half(builder: Builder, bits: Value) -> Value:
+    return builder.and_(bits, INTS([-1 << 16] * LANES))
+
+
+def _as_pair(builder: Builder, x: Value, y: Value) -> Value:
+    low, high = (builder.add(_bits(builder, each), INTS([1 << 15] * LANES)) for each in (x, y))
+    return builder.bitcast(builder.or_(builder.lshr(low, INTS([16] * LANES)), _high_half(builder, high)), FLOATS)
+
+
+def _add_pair_products(builder: Builder, x: Value, y: Value, total: Value) -> Value:
+    if HAS_PAIR_PRODUCTS:
+        halves = ir.VectorType(_BFloat16(), 2 * LANES)
+        factors = (builder.bitcast(each, halves) for each in (x, y))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *factors)
+    highs = (builder.bitcast(_high_half(builder, _bits(builder, each)), FLOATS) for each in (x, y))
+    lows = (builder.bitcast(builder.shl(_bits(builder, each), INTS([16] * LANES)), FLOATS) for each in (x, y))
+    return _fma(builder, *lows, _fma(builder, *highs, total))  # type: ignore[call-arg]
 
 
 def _twice_rsqrt(builder: Builder, x: Value) -> Value:
@@ -143,7 +177,9 @@ sqrt = _lanewise(_sqrt)
 fma = _lanewise(_fma)  # x * y + z
 where = _lanewise(lambda b, mask, x, y: b.select(b.icmp_signed("<", _bits(b, mask), INTS(None)), x, y))
 at_least = _lanewise(lambda b, x, floor: b.select(b.fcmp_ordered(">", floor, x), floor, x))  # a NaN in x stays
-twice_sign = _lanewise(_twice_sign)  # -2, 0 or 2; x must not be -0.0
+scaled_sign = _lanewise(_scaled_sign)  # ±SIGN_SCALE or 0; x must not be -0.0
+as_pair = _lanewise(_as_pair)  # x and y rounded to bfloat16, side by side in the bits of one float
+add_pair_products = _lanewise(_add_pair_products)  # x[0] * y[0] + x[1] * y[1] + z, for two such pairs
 twice_rsqrt = _lanewise(_twice_rsqrt)  # 2 / sqrt(x) to 22 bits, for a finite, normal x
 # The float whose exponent field is the low bits of x's mantissa.
 exponent_from = _lanewise(lambda b, x: b.bitcast(b.shl(_bits(b, x), INTS([23] * LANES)), FLOATS))
@@ -157,15 +193,9 @@ def zeros(typing: Any, rows: Any, vectors: Any) -> Any:
 
 
 @intrinsic
-def as_row(typing: Any, tile: Any) -> Any:
-    """A tile of one row, with the same vectors side by side."""
-    return TileType(1, tile.rows * tile.vectors)(tile), lambda context, builder, signature, values: values[0]
-
-
-@intrinsic
-def as_column(typing: Any, tile: Any) -> Any:
-    """A tile with the same vectors, one in each row."""
-    return TileType(tile.rows * tile.vectors, 1)(tile), lambda context, builder, signature, values: values[0]
+def lane_numbers(typing: Any) -> Any:
+    """The vector 0, 1, 2 and so on."""
+    return TileType(1, 1)(), lambda context, builder, *_: pack_array(builder, [FLOATS(list(map(float, range(LANES))))])
 
 
 @intrinsic

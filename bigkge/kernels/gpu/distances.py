@@ -1,7 +1,7 @@
 """All-pairs L1 and block-L2 scores in Triton.
 
-A program keeps one tile of its result in registers and walks the axis that is summed. There are no atomic additions,
-so results repeat bit for bit. Inputs are laid out with the summed axis outermost, which makes every load contiguous.
+A program keeps one tile of its result in registers and walks the axis that is summed. Inputs are laid out with the
+summed axis outermost, which makes every load contiguous.
 """
 
 from typing import Any
@@ -12,13 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from bigkge.kernels.differentiable import distance_scores
-from bigkge.kernels.fallback import BuildError
+from bigkge.kernels.gpu.launch import launch
 from bigkge.kernels.reference import distances as reference
 
 FORWARD_TILE = {"ROWS": 64, "COLUMNS": 64}  # queries by candidates
 BACKWARD_TILE = {"ROWS": 32, "COLUMNS": 64}  # vectors by dimensions
-
-_failures: dict[str, BuildError] = {}  # by kernel, so that a build is not tried again at every step
 
 
 def l1_scores(query: Tensor, candidates: Tensor, scale: Tensor | None) -> Tensor:
@@ -66,34 +64,21 @@ def _forward(query: Tensor, candidates: Tensor, scale: Tensor | None, points: bo
     query, candidates = query.mT.contiguous(), candidates.mT.contiguous()  # (chunks, dim, vectors)
     tensors = query, candidates, query if scale is None else scale.mT.contiguous(), scores
     grid = _grid(chunks, rows, columns, FORWARD_TILE)
-    _launch(distances, grid, *tensors, rows, columns, dim, SCALED=scale is not None, POINTS=points, **FORWARD_TILE)
+    launch(distances, grid, *tensors, rows, columns, dim, SCALED=scale is not None, POINTS=points, **FORWARD_TILE)
     return scores
 
 
 def _backward(kernel: Any, tensors: tuple[Tensor, ...], width: int, **flags: bool) -> None:
     (chunks, rows, _), others = tensors[0].shape, tensors[1].shape[1]
-    _launch(kernel, _grid(chunks, rows, width, BACKWARD_TILE), *tensors, rows, others, width, **flags, **BACKWARD_TILE)
+    launch(kernel, _grid(chunks, rows, width, BACKWARD_TILE), *tensors, rows, others, width, **flags, **BACKWARD_TILE)
 
 
-def _launch(kernel: Any, grid: tuple[int], *arguments: Any, **constants: int) -> None:
-    """Run a kernel on its first argument's device. Triton builds it now, which needs a C compiler and Python.h."""
-    name = f"{__name__}.{kernel.__name__}"
-    if name not in _failures:
-        try:
-            with torch.cuda.device_of(arguments[0]):
-                kernel[grid](*arguments, **constants)
-            return
-        except Exception as error:  # Triton has no one class for these
-            _failures[name] = BuildError.of(name, error)
-    raise BuildError(*_failures[name].args)
-
-
-def _grid(chunks: int, rows: int, columns: int, tile: dict[str, int]) -> tuple[int]:
-    return (chunks * triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"]),)
+def _grid(chunks: int, rows: int, columns: int, tile: dict[str, int]) -> int:
+    return chunks * triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"])
 
 
 @triton.jit
-def _own_tile(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _own_tile(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """This program's chunk, its row numbers (ROWS, 1) and its column numbers (1, COLUMNS)."""
     program, down, across = tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     i = program // across % down * ROWS + tl.arange(0, ROWS)
@@ -102,7 +87,7 @@ def _own_tile(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type
 
 
 @triton.jit
-def distances(  # type: ignore[no-untyped-def]
+def distances(
     query,  # (chunks, dim, rows)
     candidates,  # (chunks, dim, columns)
     scale,  # as query
@@ -141,7 +126,7 @@ def distances(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def l1_gradient(  # type: ignore[no-untyped-def]
+def l1_gradient(
     own,  # (chunks, rows, dim): the queries or the candidates, whichever get their gradient
     other,  # (chunks, others, dim)
     grad,  # (chunks, others, rows)
@@ -192,7 +177,7 @@ def l1_gradient(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def block_l2_gradient(  # type: ignore[no-untyped-def]
+def block_l2_gradient(
     own,  # (chunks, rows, 3 * points): the queries or the candidates, whichever get their gradient
     other,  # (chunks, others, 3 * points)
     grad,  # (chunks, others, rows)

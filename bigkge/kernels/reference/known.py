@@ -26,3 +26,14 @@ def answer_counts(
 
 def own_answer_mask(answers: Tensor, negatives: Tensor) -> Tensor:
     return answers.unsqueeze(2) == negatives.unsqueeze(1)
+
+
+def spread_edges(
+    keys: Tensor, starts: Tensor, relations: int, anchors: Tensor, turns: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    first, entities = starts[anchors].unsqueeze(-1), len(starts) - 1
+    degree, slots = starts[anchors + 1].unsqueeze(-1) - first, torch.arange(count, device=anchors.device)
+    picks = (turns.unsqueeze(-1) + slots * degree.clamp_min(count) // count) % degree.clamp_min(1)
+    present = slots < degree
+    chosen = keys[(first + picks).clamp_max_(len(keys) - 1)] * present
+    return chosen % entities, chosen // entities % relations, present

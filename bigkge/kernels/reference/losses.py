@@ -66,3 +66,22 @@ def weighted_loss(
     if offsets:
         positive, negative = positive + offsets.positive.flatten(), negative + offsets.negative[offsets.run.flatten()]
     return (weight * loss.formula(positive, negative, masked)).sum()
+
+
+@dataclass(frozen=True)
+class LossGradients:
+    """A weighted loss, with its gradients by each of its inputs."""
+
+    total: Tensor
+    weight: Tensor  # (n,) which is each row's loss
+    positive: Tensor  # (n,)
+    negative: Tensor  # (n, N)
+
+
+def loss_gradients(
+    loss: LossFormula, positive: Tensor, negative: Tensor, masked: Tensor, weight: Tensor, offsets: Offsets | None
+) -> LossGradients:
+    weight, positive, negative = leaves = [tensor.detach().requires_grad_() for tensor in (weight, positive, negative)]
+    with torch.enable_grad():
+        total = weighted_loss(loss, positive, negative, masked, weight, offsets)
+    return LossGradients(total.detach(), *torch.autograd.grad(total, leaves))

@@ -6,8 +6,13 @@ from torch import Tensor
 
 def push_top(best: Tensor, best_ids: Tensor, queries: Tensor, ids: Tensor, scores: Tensor) -> None:
     """Leave each row sorted with its worst answer first, which is one form of a heap."""
-    all_ids, by_id = torch.cat([best_ids[queries], ids.expand(len(queries), -1)], 1).sort(1)
-    all_scores = torch.cat([best[queries], scores.to(best.dtype)], 1).gather(1, by_id)
+    top, scores = min(best.shape[1], len(ids)), scores.to(best.dtype)
+    # `topk` breaks ties anyhow. So it only finds the lowest score that counts, and a second one the lowest ids with it.
+    lowest, limits = scores.topk(top).values[:, -1:], torch.iinfo(torch.int32)
+    order = torch.where(scores == lowest, -ids.int(), limits.min).masked_fill_(scores > lowest, limits.max)
+    columns = order.topk(top).indices
+    all_ids, by_id = torch.cat([best_ids[queries], ids[columns]], 1).sort(1)
+    all_scores = torch.cat([best[queries], scores.gather(1, columns)], 1).gather(1, by_id)
     kept = all_scores.argsort(dim=1, descending=True, stable=True)[:, : best.shape[1]].flip(1)
     best[queries], best_ids[queries] = all_scores.gather(1, kept), all_ids.gather(1, kept)
 

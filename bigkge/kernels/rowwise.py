@@ -1,17 +1,22 @@
-"""Runs a pair of row-by-row CPU kernels, forward and backward, as one differentiable function."""
+"""Runs a pair of row-by-row kernels, forward and backward, as one differentiable function."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from bigkge.kernels.cpu.launch import Kernel
 from bigkge.kernels.differentiable import dense_rows, reference_gradients
 from bigkge.kernels.fallback import BuildError
+
+
+class RowKernel(Protocol):
+    """A kernel of either device that works row by row."""
+
+    def over_rows(self, rows: int, width: int, *arguments: Tensor | float | None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,11 @@ class Rowwise:
     see each tensor as (rows, width), or as (rows, planes, width / planes) if `planes` gives it more than one.
     """
 
-    forward: Kernel
-    backward: Kernel
+    forward: RowKernel
+    backward: RowKernel
     reference: Callable[..., Tensor]
     planes: tuple[int, ...]  # of each input
-    reduces: bool = False  # to one number a row; otherwise the result is shaped like the first input
+    result_planes: int  # 0 for one number a row
 
     def __call__(self, *inputs: Tensor | None, options: tuple[float, ...] = ()) -> Any:
         """The result, or `NotImplemented` unless the inputs are floats whose planes have one width."""
@@ -37,7 +42,7 @@ class Rowwise:
                     return NotImplemented
                 leading.add(tensor.shape[:-1])
                 widths.add(tensor.shape[-1] / planes)
-        if len(widths) > 1:
+        if len(widths) > 1 or widths.pop() % 1:
             return NotImplemented
         if len(leading) > 1:
             shape = torch.broadcast_shapes(*leading)
@@ -59,9 +64,10 @@ class _Apply(torch.autograd.Function):
     def forward(ctx: Any, function: Rowwise, options: tuple[float, ...], *inputs: Any) -> Tensor:
         *leading, width = inputs[0].shape
         rows = math.prod(leading)
-        result = inputs[0].new_empty(leading if function.reduces else inputs[0].shape)
+        width, wanted = width // function.planes[0], function.result_planes
+        result = inputs[0].new_empty((*leading, wanted * width) if wanted else leading)
         views = [_as_rows(tensor, rows, planes) for tensor, planes in zip(inputs, function.planes, strict=True)]
-        result_view = result.view(rows) if function.reduces else _as_rows(result, rows, function.planes[0])
+        result_view = _as_rows(result, rows, wanted) if wanted else result.view(rows)
         function.forward.over_rows(rows, width, *options, *views, result_view)
         ctx.save_for_backward(*views)
         ctx.call = function, options, rows, [None if tensor is None else tensor.shape for tensor in inputs]
@@ -73,10 +79,10 @@ class _Apply(torch.autograd.Function):
         function, options, rows, shapes = ctx.call
         grads = [None if shape is None else grad.new_empty(shape) for shape in shapes]
         views = [_as_rows(tensor, rows, planes) for tensor, planes in zip(grads, function.planes, strict=True)]
-        grad_view = grad.reshape(rows) if function.reduces else _as_rows(grad, rows, function.planes[0])
+        grad_view = _as_rows(grad, rows, function.result_planes) if function.result_planes else grad.reshape(rows)
         saved = ctx.saved_tensors
         try:
-            function.backward.over_rows(rows, shapes[0][-1], *options, *saved, grad_view, *views)
+            function.backward.over_rows(rows, shapes[0][-1] // function.planes[0], *options, *saved, grad_view, *views)
         except BuildError as error:
             inputs = [None if view is None else view.reshape(shape) for view, shape in zip(saved, shapes, strict=True)]
             grads = list(reference_gradients(error, function.reference, [*inputs, *options], grad)[: len(inputs)])

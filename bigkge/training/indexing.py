@@ -1,0 +1,56 @@
+"""Indexes and shuffles a visit where it is trained: with torch on a GPU, and with numpy on the CPU.
+
+On the CPU, indexing runs beside training, where torch would start a second pool of threads; see `ResidentShards`.
+The two libraries share enough names for one piece of code to serve both.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any  # a tensor on a GPU, and else a numpy array
+
+
+def library_of(array: Array) -> Any:
+    return torch if isinstance(array, Tensor) else np
+
+
+def placed(array: np.ndarray | Tensor, device: str | torch.device) -> Array:
+    """An array as it is indexed for a device."""
+    if str(device) == "cpu":
+        return np.asarray(array)
+    return (array if isinstance(array, Tensor) else torch.from_numpy(array)).to(device)
+
+
+def as_tensor(array: Array) -> Tensor:
+    return array if isinstance(array, Tensor) else torch.from_numpy(array)
+
+
+def as_int64(array: Array) -> Array:
+    """A new array of the same numbers."""
+    return array.to(torch.int64, copy=True) if isinstance(array, Tensor) else array.astype(np.int64)
+
+
+def running_totals(sizes: Array) -> Array:
+    """Where each of some consecutive stretches begins, and where the last one ends."""
+    library = library_of(sizes)
+    totals = library.zeros(len(sizes) + 1, dtype=library.int64, device=sizes.device)
+    library.cumsum(sizes, 0, dtype=library.int64, out=totals[1:])
+    return totals
+
+
+def ascending(keys: Array) -> Array:
+    """The keys in order, along their last axis. On the CPU they are sorted in place."""
+    if isinstance(keys, Tensor):
+        return keys.sort().values
+    keys.sort()
+    return keys
+
+
+def order_by_relation(relation: Array) -> Array:
+    """The stable order that sorts some relations' ids. numpy sorts 16 bits or fewer by radix, which is far quicker."""
+    if isinstance(relation, Tensor):
+        return relation.argsort(stable=True)
+    return relation.astype(np.min_scalar_type(relation.max(initial=0))).argsort(kind="stable")
