@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bigkge.kernels.dispatch import run, run_tuned
+from bigkge.kernels.dispatch import run
 from bigkge.kernels.reference.losses import LossFormula, Offsets, loss_gradients
 
 
@@ -38,12 +38,3 @@ def contrast(match: Callable[..., Tensor], inputs: Sequence[Tensor], targets: Ta
     negative = scores.detach().flatten(0, 1)
     found = run(loss_gradients, targets.loss, targets.scores, negative, targets.masked, targets.weight, targets.offsets)
     return Contrast(found.total, found.positive, torch.autograd.grad(scores, leaves, found.negative.view_as(scores)))
-
-
-def dot_contrast(queries: Tensor, table: Tensor, rows: Tensor, targets: Targets, bf16: bool) -> Contrast | None:
-    """`contrast` for the dot products of queries (chunks, triples, dim) with `table[rows]`, a chunk at a time.
-
-    None where there is no kernel for it.
-    """
-    found = run_tuned("contrast", "dot_contrast", queries, table, rows, targets, bf16)
-    return None if found is NotImplemented else found

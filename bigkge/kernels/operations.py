@@ -158,7 +158,7 @@ def known_mask(
 def own_answer_mask(answers: Tensor, negatives: Tensor) -> Tensor:
     """Which of a chunk's negatives is each triple's own answer: (chunks, triples, negatives).
 
-    In this mask and in `known_mask`, an entity that a chunk has twice may be marked in its last place only.
+    In this mask and in `known_mask`, an entity that a chunk has twice may be marked in its first place only.
     """
     return run(known.own_answer_mask, answers, negatives)
 

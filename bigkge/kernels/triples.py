@@ -6,12 +6,13 @@ those of the tables' rows. Their reference is autograd over the model itself. Th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
 from bigkge.kernels.dispatch import run_tuned
 from bigkge.kernels.reference.adagrad import Piece
+from bigkge.kernels.reference.losses import Offsets
 
 # What a model's query is, and its relation tables:
 #   bilinear     h∘r in complex numbers: the real parts, and the imaginary ones unless there are none
@@ -59,6 +60,34 @@ class RowGradients:
 
     entities: Piece
     relations: list[Piece]  # one for each table
+
+
+@dataclass(frozen=True)
+class Negatives:
+    """What a softmax over a step's negatives needs."""
+
+    rows: Tensor  # (2 × chunks, negatives)
+    masked: Tensor | None  # (2 × triples, negatives); None leaves out only a triple's own answer
+    offsets: Offsets | None
+    temperature: float
+    bf16: bool
+
+
+@dataclass(frozen=True)
+class StepGradients:
+    """A step's loss, and its gradients as `adagrad_step` takes them."""
+
+    loss: Tensor
+    pieces: list[list[Piece]]  # for the entities, and then for each of the relations' tables
+
+
+def bilinear_step(triples: Triples, negatives: Negatives, rooms: dict[Any, Any]) -> StepGradients | None:
+    """Both passes and the softmax between them in one kernel, or None where there is none.
+
+    It keeps its working memory in `rooms`, and so its gradients last only until the next call.
+    """
+    found = run_tuned("bilinear_step", "step", triples.entities, triples, negatives, rooms)
+    return None if found is NotImplemented else found
 
 
 def forward(triples: Triples) -> Queries | None:

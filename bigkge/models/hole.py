@@ -57,6 +57,7 @@ class HolE(Model):
 
     Settings = HolESettings
     defaults: ClassVar[dict[str, Any]] = BILINEAR_DEFAULTS
+    has_quick_step = True
     settings: HolESettings
 
     def __init__(self, settings: HolESettings, relations: Relations) -> None:

@@ -1,6 +1,6 @@
 """The defaults that follow the graph: its size, how many triples each entity has, and whether it has types.
 
-Only the batch size depends on the device, and nothing on the machine, so that a command gives the same run anywhere.
+The batch size also follows the device and the workers. Nothing else depends on the machine.
 """
 
 import math
@@ -14,9 +14,9 @@ from bigkge.training.settings import TrainSettings
 
 FEWEST_STEPS = 32  # in an epoch, which smaller batches give a small graph
 SMALLEST_BATCH = 32
-# A GPU is busy only with large batches, but an epoch of too few steps learns less.
-FEWEST_GPU_STEPS = 64
-GPU_BATCH = 32_768
+# A GPU, or a quick step, is busy only with large batches. But a visit of too few steps learns less.
+FEWEST_LARGE_STEPS = 64
+QUICK_BATCH, GPU_BATCH = 4096, 32_768
 RELATION_RATE_BY_BATCH = 0.2  # an exponent. Relations are in every step, so fewer steps slow them down the most.
 HEAVY_GPU_BATCH = 8192  # for a model with matrices, networks or context, whose step takes far more memory
 
@@ -116,13 +116,18 @@ def fit_to_graph(config: Config, overrides: Overrides, graph: GraphSize) -> Conf
 
 
 def _batch_size(config: Config, graph: GraphSize) -> int:
-    """The model's own, or on a GPU a larger one, as far as that leaves an epoch enough steps."""
-    size = min(config.train.batch_size, max(SMALLEST_BATCH, 2 ** (graph.triples // FEWEST_STEPS).bit_length()))
-    if config.device != "cuda" or "batch_size" in model_class(config.model.name).defaults_for(config.model):
+    """The model's own, or a larger one where that is quicker, as far as that leaves enough steps."""
+    model, train = model_class(config.model.name), config.train
+    size = min(train.batch_size, max(SMALLEST_BATCH, 2 ** (graph.triples // FEWEST_STEPS).bit_length()))
+    is_built_in, has_few_negatives = config.model.name in MODELS, train.negatives <= TrainSettings().negatives
+    if "batch_size" in model.defaults_for(config.model):
         return size
-    is_light = config.model.name in MODELS and not model_class(config.model.name).has_heavy_step
-    largest = GPU_BATCH if is_light and config.train.negatives <= TrainSettings().negatives else HEAVY_GPU_BATCH
-    return max(size, min(largest, 2 ** (graph.triples // FEWEST_GPU_STEPS).bit_length() // 2))
+    if config.device == "cuda":
+        largest = GPU_BATCH if is_built_in and has_few_negatives and not model.has_heavy_step else HEAVY_GPU_BATCH
+    else:
+        largest = QUICK_BATCH if is_built_in and has_few_negatives and model.has_quick_step and train.prior else size
+    parts = max(config.workers or 1, config.shards // config.resident if config.shards and config.resident else 1)
+    return max(size, min(largest, 2 ** (graph.triples // parts**2 // FEWEST_LARGE_STEPS).bit_length() // 2))
 
 
 def _size(config: Config, overrides: Overrides, graph: GraphSize) -> Overrides:

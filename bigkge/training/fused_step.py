@@ -1,16 +1,26 @@
 """The step of models whose relations are vectors: a pass over the triples, the negatives' loss, and a pass back."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bigkge.kernels import report_build_failure, using_kernels, wants_tuned_kernels
-from bigkge.kernels.contrast import Contrast, Targets, contrast, dot_contrast
+from bigkge.kernels.contrast import Contrast, Targets, contrast
 from bigkge.kernels.differentiable import sum_in_order
 from bigkge.kernels.reference.adagrad import Piece
 from bigkge.kernels.reference.losses import LossFormula
-from bigkge.kernels.triples import BILINEAR, Queries, Triples, backward, forward
+from bigkge.kernels.triples import (
+    BILINEAR,
+    Negatives,
+    Queries,
+    StepGradients,
+    Triples,
+    backward,
+    bilinear_step,
+    forward,
+)
 from bigkge.models.base import FusedForm, Query
 from bigkge.models.registry import MODELS
 from bigkge.training.batches import Batch
@@ -24,12 +34,6 @@ TOLERANCE = 0.03  # of the check against autograd, as a share of the gradients' 
 _checked: dict[str, bool] = {}  # whether a kind of step has agreed with autograd in this process
 
 
-@dataclass(frozen=True)
-class StepGradients:
-    loss: Tensor
-    pieces: list[list[Piece]]  # for the entities, and then for each of the relations' tables
-
-
 class FusedStep(TrainingStep):
     """Where its kernels can't be built, or fail their check, its `reference` takes over."""
 
@@ -38,6 +42,10 @@ class FusedStep(TrainingStep):
         self._tables = [reference.entities.vectors, *(relations.row_table(name) for name in form.tables)]
         self._works: bool | None = None
         self._holds_spectra = False
+        settings = reference.settings
+        is_plain_softmax = settings.loss == "softmax" and not settings.relation_prediction
+        self._may_be_one_kernel = form.family in BILINEAR and is_plain_softmax and self._tables[0].is_cpu
+        self._rooms: dict[Any, Any] = {}
 
     def __call__(self, batch: Batch, queries: Tensor | None) -> Tensor:
         if self._works is None:
@@ -67,7 +75,7 @@ class FusedStep(TrainingStep):
             family=self._form.family,
             entities=entities.vectors.data,
             relations=[table.data for table in self._tables[1:]],
-            answers=entities.rows.take(batch.entities).view(2, -1),
+            answers=entities.rows_of(batch.entities).view(2, -1),
             relation=batch.relation.flatten(),
             weights=batch.weights.view(2, -1),
             reciprocal=model.relations // 2 if model.settings.reciprocal else 0,
@@ -75,9 +83,18 @@ class FusedStep(TrainingStep):
             l2=settings.l2,
             with_pairs=settings.relation_prediction > 0,
         )
+        rows = entities.rows_of(batch.negatives).flatten(0, 1)
+        if self._may_be_one_kernel:
+            masked = self._reference.masks(batch).flatten(0, 2) if settings.mask else None
+            negatives = Negatives(rows, masked, batch.offsets, settings.temperature, self._bf16)
+            if found := bilinear_step(triples, negatives, self._rooms):
+                return found
+            self._may_be_one_kernel = False
+        return self._in_passes(batch, triples, rows)
+
+    def _in_passes(self, batch: Batch, triples: Triples, negatives: Tensor) -> StepGradients | None:
         if (queries := forward(triples)) is None:
             return None
-        negatives = entities.rows.take(batch.negatives).flatten(0, 1)
         ranked = self._against_negatives(batch, queries, negatives)
         vector_grads, negative_grads, *scale_grads = ranked.input_grads
         shape = queries.vectors.shape
@@ -101,17 +118,14 @@ class FusedStep(TrainingStep):
     def _against_negatives(self, batch: Batch, queries: Queries, rows: Tensor) -> Contrast:
         """The gradients are by the queries' vectors, the negatives' rows and any scales."""
         reference, model, table = self._reference, self._reference.model, self._tables[0].data
-        masked = reference.masks(batch).flatten(0, 2)
+        masked, shape = reference.masks(batch).flatten(0, 2), (len(rows), -1, table.shape[1])
         targets = Targets(reference.loss, queries.scores.view(-1), masked, batch.weights.view(-1), batch.offsets)
-        shape = len(rows), -1, table.shape[1]
-        vectors, scales = queries.vectors.view(shape), [] if queries.scales is None else [queries.scales.view(shape)]
-        if self._form.family in BILINEAR and (found := dot_contrast(vectors, table, rows, targets, self._bf16)):
-            return found
+        inputs = queries.vectors, table.index_select(0, rows.flatten()), queries.scales
 
         def match(vectors: Tensor, negatives: Tensor, scales: Tensor | None = None) -> Tensor:
             return model.match(Query(vectors, "tail", scales), model.embed(negatives))
 
-        return contrast(match, [vectors, table.index_select(0, rows.flatten()).view(shape), *scales], targets)
+        return contrast(match, [tensor.view(shape) for tensor in inputs if tensor is not None], targets)
 
     def _against_relations(self, triples: Triples, pairs: Tensor, scores: Tensor) -> Contrast:
         """Relation prediction: a triple's own score against those of its two entities under every other relation."""

@@ -42,7 +42,7 @@ def running_totals(sizes: Array) -> Array:
 
 
 def ascending(keys: Array) -> Array:
-    """The keys in order, along their last axis. On the CPU they are sorted in place."""
+    """The keys in order. On the CPU they are sorted in place."""
     if isinstance(keys, Tensor):
         return keys.sort().values
     keys.sort()

@@ -56,16 +56,20 @@ class ResidentShards:
         shapes = ((sharding.rows, dim), (sharding.rows,)) if self._stream else ()
         self._pinned = [torch.empty(shape, pin_memory=True) for shape in shapes]
 
+    def rows_of(self, entities: Tensor) -> Tensor:
+        """Where some of the visit's entities are in the table. For a step's few, numpy is several times as quick."""
+        return torch.from_numpy(self.rows.numpy()[entities.numpy()]) if entities.is_cpu else self.rows.take(entities)
+
     def __getitem__(self, entities: Tensor) -> Tensor:
         """The vectors of some of the visit's entities. Their gradients are applied by the next `step`."""
-        return self.vectors[self.rows[entities]]
+        return self.vectors[self.rows_of(entities)]
 
     def peek(self, entities: Tensor) -> Tensor:
-        return gather_rows(self.vectors.data, self.rows[entities.flatten()]).view(*entities.shape, -1)
+        return gather_rows(self.vectors.data, self.rows_of(entities.flatten())).view(*entities.shape, -1)
 
     def add_gradient(self, entities: Tensor, gradient: Tensor) -> None:
         """For vectors from `peek`, whose gradient was computed elsewhere."""
-        self.vectors.pieces.append((self.rows[entities.flatten()], gradient.flatten(0, -2)))
+        self.vectors.pieces.append((self.rows_of(entities.flatten()), gradient.flatten(0, -2)))
 
     def step(self, rate: float, max_norm: float | None) -> None:
         if pieces := take_gradients(self.vectors):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,6 @@ from bigkge.inference.answer_counts import AnswerCounts
 from bigkge.training.indexing import (
     as_int64,
     as_tensor,
-    ascending,
     library_of,
     order_by_relation,
     placed,
@@ -18,6 +18,8 @@ from bigkge.training.indexing import (
 )
 
 RESOLUTION = 1 << 16  # the mean width of an entity's interval; whole numbers keep a draw exact
+CERTAIN = -100.0  # stands for the log of no chance at all, so that no draws times it is still 0
+REPEAT = np.uint32(1 << 31)  # a bit that no entity's number has
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Draw:
 
     entities: Tensor  # (chunks, negatives)
     # (chunks, negatives) the log of each one's chance of being in its chunk's draw, or None where all have the same.
-    # An entity that was drawn twice has +inf at all but its last place, which takes those out of a softmax.
+    # An entity that was drawn twice has +inf at all but its first place, which takes those out of a softmax.
     log_chances: Tensor | None = None
     counts: Tensor | None = None  # (runs, negatives) how often they answer each run's relation, if that was looked up
 
@@ -129,8 +131,8 @@ class RelationAnswers:
 
     def draw(self, relation: Tensor, generator: torch.Generator) -> Tensor:
         """An answer for each of some relations, in proportion to the counts. Each relation must have one."""
-        draws = torch.randint(1 << 62, relation.shape, generator=generator, device=relation.device)
-        points = self.relation_starts.take(relation) + draws % self.total(relation)
+        shares = torch.rand(relation.shape, generator=generator, device=relation.device, dtype=torch.float64)
+        points = self.relation_starts.take(relation) + (shares * self.total(relation)).long()
         return self.entities.take(torch.searchsorted(self.starts, points, right=True) - 1).long()
 
 
@@ -150,15 +152,25 @@ class RelationSampler(NegativeSampler):
         first, last = runs.of_triple[:, :1], runs.of_triple[:, -1:]
         run = first + torch.arange(self.own, device=first.device) * (last - first + 1) // self.own  # (chunks, own)
         parts = self.answers.draw(runs.relation.take(run), generator), self.uniform.draw(runs, generator).entities
-        drawn = as_tensor(ascending(placed(torch.cat(parts, dim=1), first.device)))
+        drawn, is_repeat = _with_repeats_marked(torch.cat(parts, dim=1))
         # An entity is missed only if the uniform draw misses it, and so does every draw of every run.
         relation = runs.relation.unsqueeze(1)
         draws = torch.zeros_like(runs.relation).index_add_(0, run.flatten(), torch.ones_like(run).flatten())
         counts = self.answers.counts.of(drawn.index_select(0, runs.chunk), relation)  # (runs, negatives)
-        log_missed = torch.special.xlog1py(draws.unsqueeze(1), counts / -self.answers.total(relation))
+        log_missed = (counts / -self.answers.total(relation)).log1p_().clamp_min_(CERTAIN).mul_(draws.unsqueeze(1))
         bounds = torch.cat([first[:, 0], first.new_full((1,), len(relation))])
         log_missed = torch.segment_reduce(log_missed, "sum", offsets=bounds, unsafe=True)  # in a fixed order on a GPU
         uniform = parts[1].shape[1] / self.uniform.entities
         log_chances = (uniform - (1 - uniform) * log_missed.expm1_()).log_()
-        log_chances[:, :-1].masked_fill_(drawn.diff(dim=1) == 0, torch.inf)
-        return Draw(drawn, log_chances, counts)
+        return Draw(drawn, log_chances.masked_fill_(is_repeat, torch.inf), counts)
+
+
+def _with_repeats_marked(drawn: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row in order, and which places repeat an earlier one. On the CPU those come last, so they can be skipped."""
+    if not drawn.is_cpu:
+        drawn = drawn.sort().values
+        return drawn, drawn.diff(prepend=drawn[:, :1] - 1) == 0
+    keys = np.sort(drawn.numpy().astype(np.uint32))
+    keys[:, 1:] |= (keys[:, 1:] == keys[:, :-1]) * REPEAT
+    keys.sort()
+    return torch.from_numpy((keys & ~REPEAT).astype(np.int64)), torch.from_numpy(keys >= REPEAT)

@@ -47,7 +47,7 @@ class StackedStep(AutogradStep):
         trained = slice(batch.entities.shape[2])
         is_other = others[:, :, trained] != batch.entities.flip(0).unsqueeze(-1)
         present[:, :, trained].logical_and_(is_other | (relation[:, :, trained] != batch.relation.unsqueeze(-1)))
-        rows, relation, present = (part.flatten(1, 2) for part in (self.entities.rows.take(others), relation, present))
+        rows, relation, present = (part.flatten(1, 2) for part in (self.entities.rows_of(others), relation, present))
         (quaternions,) = self.model.relation_tables().values()
         context = Context(self.entities.vectors.data, quaternions.data, rows, relation, present)
         return SampledContext(partial(_Attend.apply, context, (self.entities.vectors, quaternions)), present)

@@ -41,7 +41,8 @@ def test_a_gpu_gets_larger_batches_as_far_as_an_epoch_keeps_enough_steps():
         return fitted(GraphSize(10_000, 10, triples), **overrides).train.batch_size
 
     assert [batch(triples, device="cuda") for triples in (5000, 272_115, 10**8)] == [256, 4096, 32_768]
-    assert [batch(triples, device="cpu") for triples in (5000, 272_115, 10**8)] == [256, 1024, 1024]
+    assert [batch(triples, device="cpu") for triples in (5000, 272_115, 10**8)] == [256, 4096, 4096]
+    assert batch(272_115, device="cuda", workers=4) == batch(272_115, shards=32, resident=8) == 1024
     assert batch(10**8, device="cuda", model__name="gcrot3de") == 8192
     assert batch(10**8, device="cuda", train__batch_size=100) == 100
 

@@ -36,6 +36,8 @@ FUSED = [
     *((model | {"reciprocal": False}, BY_DEGREE) for model in BILINEAR),
     *((model | {"reciprocal": True}, PRIOR) for model in DISTANCES),
     *((model | {"reciprocal": False}, ADVERSARIAL) for model in DISTANCES),
+    *((model | {"reciprocal": False}, PRIOR | {"n3": 0.1, "temperature": 2.0}) for model in BILINEAR),
+    ({"name": "complex", "dim": 6}, {"l2": 0.2}),
     ({"name": "complex", "dim": 6}, {"loss": "logistic", "l2": 0.2}),
     ({"name": "hole", "dim": 2}, {"loss": "margin", "margin": 0.2, "sigmoid": True}),
 ]
@@ -143,7 +145,7 @@ def test_a_step_with_a_wrong_gradient_gives_way_to_autograd_with_a_warning(store
     monkeypatch.setattr(fused_step, "backward", wrong_backward)
     monkeypatch.setattr(fused_step, "_checked", {})
     monkeypatch.setattr(fallback, "_first_failure", None)
-    batch, reference, quickest, tables = first_step(stored, model, PRIOR, "cpu", bf16=True)
+    batch, reference, quickest, tables = first_step(stored, model, ADVERSARIAL, "cpu", bf16=True)
     expected = outcome(reference, reference.generator, batch, tables)
     torch.testing.assert_close(outcome(quickest, reference.generator, batch, tables), expected, rtol=1e-3, atol=1e-3)
     assert f"the fused step of {model['name']} differs from autograd" in caplog.text

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from bigkge.kernels.cpu.launch import CACHE_LINE, Array, Kernel, ceil_div, scratch, subroutine, task_rows
@@ -27,17 +27,16 @@ def adagrad_step(table: Tensor, state: Tensor, pieces: Sequence[Piece], rate: fl
         return NotImplemented
     width = table.shape[1]
     # The kernels get bare addresses, so this list keeps any copies alive until they are done.
-    held = [(rows if rows is None else rows.to("cpu", torch.int64).contiguous(), dense_rows(g)) for rows, g in pieces]
+    held = [(rows if rows is None else rows.long().contiguous(), dense_rows(g)) for rows, g in pieces]
     # For each piece: the address of its rows or 0, their number, and its gradients' address and stride in bytes.
     sources = [
         (0 if rows is None else rows.data_ptr(), len(g), g.data_ptr(), g.stride(0) * g.itemsize) for rows, g in held
     ]
     total = sum(source[1] for source in sources)
     bits = 0 if len(held) == 1 and held[0][0] is None else (2 * total).bit_length()
-    chains = table.new_empty((5, total), dtype=torch.int64)
-    slots, distinct = table.new_empty(1 << bits, dtype=torch.int64), table.new_empty(1, dtype=torch.int64)
-    _chain(1, 0, torch.tensor(sources, device="cpu"), len(table), bits, slots, chains, distinct)
-    count = int(distinct)
+    chains, slots, distinct = np.empty((5, total), np.int64), np.empty(1 << bits, np.int64), np.empty(1, np.int64)
+    _chain(1, 0, np.array(sources), len(table), bits, slots, chains, distinct)
+    count = int(distinct[0])
     if count < 0:
         raise IndexError(f"a gradient names a row outside a table of {len(table)} rows")
     limit = math.inf if max_norm is None else float(max_norm)

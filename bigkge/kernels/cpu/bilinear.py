@@ -13,35 +13,33 @@ from bigkge.kernels.cpu.tiles import LANES, TINY, Tile, fma, lane_numbers, sum_o
 from bigkge.kernels.triples import HEAD, REAL_MODULUS_FACTOR, TAIL, Queries, RowGradients, Triples
 
 Complex = tuple[Tile, Tile]
+Inputs = tuple[int, float, float, Array, Array, Array, Array, Array]
 AHEAD = 4  # triples whose entities are fetched before their turn
 
 
 def forward(entities: Tensor, triples: Triples, queries: Queries) -> None:
-    count, planes = len(triples.relation), len(triples.relations)
-    vectors, pairs = _by_plane(queries.vectors, planes), _by_plane(queries.pairs, planes)
-    _forward.over_rows(
-        count, 4 * entities.shape[1], *_inputs(triples), vectors, pairs, queries.scores, queries.penalties
-    )
+    outputs = by_plane(queries.vectors, triples), by_plane(queries.pairs, triples), queries.scores, queries.penalties
+    _forward.over_rows(len(triples.relation), 4 * entities.shape[1], *inputs_of(triples), *outputs)
 
 
 def backward(entities: Tensor, triples: Triples, grads: Queries) -> RowGradients:
-    planes = len(triples.relations)
-    upstream = grads.scores, _by_plane(grads.vectors, planes), _by_plane(grads.pairs, planes)
-    return run_backward(_backward, triples, (planes, planes), *_inputs(triples), *upstream)
+    planes, upstream = len(triples.relations), (by_plane(grads.vectors, triples), by_plane(grads.pairs, triples))
+    return run_backward(_backward, triples, (planes, planes), *inputs_of(triples), grads.scores, *upstream)
 
 
-def _by_plane(vectors: Tensor | None, planes: int) -> Tensor | None:
-    return None if vectors is None else vectors.view(*vectors.shape[:-1], planes, -1)
+def by_plane(vectors: Tensor | None, triples: Triples) -> Tensor | None:
+    return None if vectors is None else vectors.view(*vectors.shape[:-1], len(triples.relations), -1)
 
 
-def _inputs(triples: Triples) -> tuple[Tensor | float | None, ...]:
+def inputs_of(triples: Triples) -> tuple[Tensor | float | None, ...]:
+    """A kernel's first arguments. `ask` and `ask_backward` take them too, all but the last two in one tuple."""
     real, imag, last = triples.relations[0], None, None
     if len(triples.relations) == 2:
         imag = triples.relations[1]
     if triples.family == "spectral" and imag is not None:
         real, imag, last = real[:, :-1], imag[:, :-1], real[:, -1]
-    table, ids = _by_plane(triples.entities, len(triples.relations)), (triples.answers, triples.relation)
-    return triples.reciprocal, float(triples.n3), float(triples.l2), table, real, imag, last, *ids, triples.weights
+    terms, ids = (float(triples.n3), float(triples.l2)), (triples.answers, triples.relation, triples.weights)
+    return triples.reciprocal, *terms, *ids, by_plane(triples.entities, triples), real, imag, last
 
 
 @subroutine
@@ -53,7 +51,7 @@ def _unless_real(k: int, last: Array, if_complex: Complex, if_real: Complex) -> 
 
 
 @subroutine
-def _entity(table: Array, row: int, k: int, imag: Array) -> Complex:
+def _get(table: Array, row: int, k: int, imag: Array) -> Complex:
     return load(table, (row, 0, k)), zeros(1, 1) if imag is None else load(table, (row, 1, k))
 
 
@@ -64,25 +62,20 @@ def _relation(real: Array, imag: Array, last: Array, row: int, k: int, sign: flo
 
 
 @subroutine
-def _get(vectors: Array, side: int, i: int, k: int, imag: Array) -> Complex:
-    return load(vectors, (side, i, 0, k)), zeros(1, 1) if imag is None else load(vectors, (side, i, 1, k))
-
-
-@subroutine
-def _put(vectors: Array, side: int, i: int, k: int, imag: Array, x: Complex) -> None:
-    store(vectors, (side, i, 0, k), x[0])
+def _put(vectors: Array, row: int, k: int, imag: Array, x: Complex) -> None:
+    store(vectors, (row, 0, k), x[0])
     if imag is not None:
-        store(vectors, (side, i, 1, k), x[1])
+        store(vectors, (row, 1, k), x[1])
 
 
 @subroutine
-def _add_relation(sums: Array, side: int, slot: int, k: int, imag: Array, last: Array, sign: float, x: Complex) -> None:
+def _add_relation(sums: Array, slot: int, k: int, imag: Array, last: Array, sign: float, x: Complex) -> None:
     """The reverse of `_relation`, for a gradient."""
-    add_to(sums, (side, slot, 0, k), x[0])
+    add_to(sums, (slot, 0, k), x[0])
     if imag is not None:
-        add_to(sums, (side, slot, 1, k), sign * _unless_real(k, last, x, (x[0], zeros(1, 1)))[1])
+        add_to(sums, (slot, 1, k), sign * _unless_real(k, last, x, (x[0], zeros(1, 1)))[1])
     if last is not None and k == 0:
-        sums[side, slot, 0, sums.shape[3] - 1] += sum_of(where(lane_numbers() < 1.0, x[1], 0.0))
+        sums[slot, 0, sums.shape[2] - 1] += sum_of(where(lane_numbers() < 1.0, x[1], 0.0))
 
 
 @subroutine
@@ -129,6 +122,75 @@ def _penalised(gradient: Complex, x: Complex, moduli: Complex, n3: float, l2: fl
     return fma(x[0], slopes[0], gradient[0]), fma(x[1], slopes[1], gradient[1])
 
 
+@subroutine
+def ask(
+    inputs: Inputs, imag: Array, last: Array, side: int, i: int, queries: Array, row: int, pairs: Array
+) -> tuple[float, float]:
+    """Write a triple's query on one side to `queries[row]`. Gives its score, and the side's part of the regulariser."""
+    reciprocal, n3, l2, answers, relation, weights, table, real = inputs
+    own, sign = relation[i] + side * reciprocal, 1.0 if reciprocal or side == TAIL else -1.0
+    coming, score, penalty = min(i + AHEAD, answers.shape[1] - 1), zeros(1, 1), zeros(1, 1)
+    for k in range(0, real.shape[1], LANES):
+        for plane in range(table.shape[1]):
+            prefetch(table, (answers[TAIL, coming], plane, k))
+            prefetch(table, (answers[HEAD, coming], plane, k))
+        answer, anchor = _get(table, answers[side, i], k, imag), _get(table, answers[1 - side, i], k, imag)
+        r = _relation(real, imag, last, own, k, sign)
+        query = _times(anchor, r, k, last)
+        _put(queries, row, k, imag, query)
+        score += _dot(query, answer)
+        penalty += _penalty(answer, _moduli(answer, k, last, REAL_MODULUS_FACTOR), n3, l2)
+        penalty += 0.5 * _penalty(r, _moduli(r, k, last, 1.0), n3, l2)
+        if pairs is not None:
+            _put(pairs[side], i, k, imag, _times_conjugate(answer, anchor, k, last))
+    return sum_of(score), sum_of(penalty) * (weights[TAIL, i] + weights[HEAD, i])
+
+
+@subroutine
+def ask_backward(
+    inputs: Inputs,
+    imag: Array,
+    last: Array,
+    side: int,
+    i: int,
+    score_grad: float,
+    query_grads: Array,
+    row: int,
+    pair_grads: Array,
+    entity_grads: Array,
+    adds: bool,
+    relation_grads: Array,
+    slot: int,
+) -> None:
+    """The reverse of `ask`. It writes or `adds` to `entity_grads[role, i]`, and adds to `relation_grads[slot]`."""
+    reciprocal, n3, l2, answers, relation, weights, table, real = inputs
+    own, sign = relation[i] + side * reciprocal, 1.0 if reciprocal or side == TAIL else -1.0
+    coming, weight = min(i + AHEAD, answers.shape[1] - 1), weights[TAIL, i] + weights[HEAD, i]
+    slope, one, cubic, square = zeros(1, 1) + score_grad, zeros(1, 1) + 1.0, n3 * weight, l2 * weight
+    for k in range(0, real.shape[1], LANES):
+        for plane in range(table.shape[1]):
+            prefetch(table, (answers[TAIL, coming], plane, k))
+            prefetch(table, (answers[HEAD, coming], plane, k))
+        answer, anchor = _get(table, answers[side, i], k, imag), _get(table, answers[1 - side, i], k, imag)
+        r = _relation(real, imag, last, own, k, sign)
+        query_grad, query = _plus(_get(query_grads, row, k, imag), slope, answer), _times(anchor, r, k, last)
+        anchor_grad, moduli = _times_conjugate(query_grad, r, k, last), _moduli(answer, k, last, REAL_MODULUS_FACTOR)
+        answer_grad = _penalised((slope * query[0], slope * query[1]), answer, moduli, cubic, square)
+        if pair_grads is not None:  # noqa: SIM102 (numba leaves out only a plain test for None)
+            if side < pair_grads.shape[0]:
+                pair = _get(pair_grads[side], i, k, imag)
+                answer_grad = _plus(answer_grad, one, _times(pair, anchor, k, last))
+                anchor_grad = _plus(anchor_grad, one, _times_conjugate(answer, pair, k, last))
+        if adds:
+            answer_grad = _plus(answer_grad, one, _get(entity_grads[side], i, k, imag))
+            anchor_grad = _plus(anchor_grad, one, _get(entity_grads[1 - side], i, k, imag))
+        _put(entity_grads[side], i, k, imag, answer_grad)
+        _put(entity_grads[1 - side], i, k, imag, anchor_grad)
+        r_grad = _times_conjugate(query_grad, anchor, k, last)
+        r_grad = _penalised(r_grad, r, _moduli(r, k, last, 1.0), cubic / 2, square / 2)
+        _add_relation(relation_grads, slot, k, imag, last, sign, r_grad)
+
+
 @Kernel
 def _forward(
     task: int,
@@ -137,40 +199,24 @@ def _forward(
     reciprocal: int,
     n3: float,
     l2: float,
+    answers: Array,
+    relation: Array,
+    weights: Array,
     table: Array,
     real: Array,
     imag: Array,
     last: Array,
-    answers: Array,
-    relation: Array,
-    weights: Array,
     queries: Array,
     pairs: Array,
     scores: Array,
     penalties: Array,
 ) -> None:
+    inputs = reciprocal, n3, l2, answers, relation, weights, table, real
     for i in task_rows(task, step, answers.shape[1]):
-        coming, penalty = min(i + AHEAD, answers.shape[1] - 1), zeros(1, 1)
+        penalties[i] = 0.0
         for side in range(2):
-            row, sign = relation[i] + side * reciprocal, 1.0 if reciprocal or side == TAIL else -1.0
-            score = zeros(1, 1)
-            for k in range(0, real.shape[1], LANES):
-                for plane in range(table.shape[1]):
-                    prefetch(table, (answers[side, coming], plane, k))
-                answer, anchor = (
-                    _entity(table, answers[side, i], k, imag),
-                    _entity(table, answers[1 - side, i], k, imag),
-                )
-                r = _relation(real, imag, last, row, k, sign)
-                query = _times(anchor, r, k, last)
-                _put(queries, side, i, k, imag, query)
-                score += _dot(query, answer)
-                penalty += _penalty(answer, _moduli(answer, k, last, REAL_MODULUS_FACTOR), n3, l2)
-                penalty += 0.5 * _penalty(r, _moduli(r, k, last, 1.0), n3, l2)
-                if pairs is not None:
-                    _put(pairs, side, i, k, imag, _times_conjugate(answer, anchor, k, last))
-            scores[side, i] = sum_of(score)
-        penalties[i] = sum_of(penalty) * (weights[TAIL, i] + weights[HEAD, i])
+            scores[side, i], penalty = ask(inputs, imag, last, side, i, queries[side], i, pairs)
+            penalties[i] += penalty
 
 
 @Kernel
@@ -180,13 +226,13 @@ def _backward(
     reciprocal: int,
     n3: float,
     l2: float,
+    answers: Array,
+    relation: Array,
+    weights: Array,
     table: Array,
     real: Array,
     imag: Array,
     last: Array,
-    answers: Array,
-    relation: Array,
-    weights: Array,
     score_grads: Array,
     query_grads: Array,
     pair_grads: Array,
@@ -194,37 +240,8 @@ def _backward(
     entity_grads: Array,
     relation_grads: Array,
 ) -> None:
-    sign = 1.0 if reciprocal else -1.0
+    inputs = reciprocal, n3, l2, answers, relation, weights, table, real
     for i in task_rows(task, TASK, answers.shape[1]):
-        coming, weight = min(i + AHEAD, answers.shape[1] - 1), weights[TAIL, i] + weights[HEAD, i]
-        cubic, square = n3 * weight, l2 * weight
-        tail_slope, head_slope = zeros(1, 1) + score_grads[TAIL, i], zeros(1, 1) + score_grads[HEAD, i]
-        for k in range(0, real.shape[1], LANES):
-            for plane in range(table.shape[1]):
-                prefetch(table, (answers[TAIL, coming], plane, k))
-                prefetch(table, (answers[HEAD, coming], plane, k))
-            t, h = _entity(table, answers[TAIL, i], k, imag), _entity(table, answers[HEAD, i], k, imag)
-            r = _relation(real, imag, last, relation[i], k, 1.0)
-            inverse = _relation(real, imag, last, relation[i] + reciprocal, k, sign)
-            for_tail = _plus(_get(query_grads, TAIL, i, k, imag), tail_slope, t)
-            for_head = _plus(_get(query_grads, HEAD, i, k, imag), head_slope, h)
-            t_grad = _plus(_times_conjugate(for_head, inverse, k, last), tail_slope, _times(h, r, k, last))
-            h_grad = _plus(_times_conjugate(for_tail, r, k, last), head_slope, _times(t, inverse, k, last))
-            if pair_grads is not None:
-                pair = _get(pair_grads, TAIL, i, k, imag)
-                if pair_grads.shape[0] > 1:  # the head's pair is the conjugate of the tail's
-                    other = _get(pair_grads, HEAD, i, k, imag)
-                    other = _unless_real(k, last, (other[0], -other[1]), other)
-                    pair = pair[0] + other[0], pair[1] + other[1]
-                one = zeros(1, 1) + 1.0
-                t_grad = _plus(t_grad, one, _times(pair, h, k, last))
-                h_grad = _plus(h_grad, one, _times_conjugate(t, pair, k, last))
-            t_grad = _penalised(t_grad, t, _moduli(t, k, last, REAL_MODULUS_FACTOR), cubic, square)
-            h_grad = _penalised(h_grad, h, _moduli(h, k, last, REAL_MODULUS_FACTOR), cubic, square)
-            _put(entity_grads, TAIL, i, k, imag, t_grad)
-            _put(entity_grads, HEAD, i, k, imag, h_grad)
-            r_grad, inverse_grad = _times_conjugate(for_tail, h, k, last), _times_conjugate(for_head, t, k, last)
-            r_grad = _penalised(r_grad, r, _moduli(r, k, last, 1.0), cubic / 2, square / 2)
-            inverse_grad = _penalised(inverse_grad, inverse, _moduli(inverse, k, last, 1.0), cubic / 2, square / 2)
-            _add_relation(relation_grads, TAIL, slots[i], k, imag, last, 1.0, r_grad)
-            _add_relation(relation_grads, HEAD, slots[i], k, imag, last, sign, inverse_grad)
+        for side in range(2):
+            slope, own, sums, adds = score_grads[side, i], query_grads[side], relation_grads[side], side == HEAD
+            ask_backward(inputs, imag, last, side, i, slope, own, i, pair_grads, entity_grads, adds, sums, slots[i])

@@ -1,5 +1,6 @@
 """Look-ups in the training triples. A mask is made by looking a query's answers up among the negatives."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,15 +20,15 @@ def known_mask(
     (chunks, triples), count = anchors.shape, negatives.shape[1]
     masked = keys.new_zeros((chunks, triples, count), dtype=torch.bool)
     step = max(FEWEST_ROWS, count // 2)
-    arrays = keys, starts, anchors, relation, negatives, _hash_tables(negatives), masked
+    arrays = keys, starts, anchors, relation, negatives, hash_tables(count), masked
     _mark_known(chunks * ceil_div(triples, step), masked.numel(), step, relations, *arrays)
     return masked
 
 
 def own_answer_mask(answers: Tensor, negatives: Tensor) -> Tensor:
     (chunks, triples), count = answers.shape, negatives.shape[1]
-    masked = answers.new_zeros((chunks, triples, count), dtype=torch.bool)
-    _mark_own(chunks, masked.numel(), answers, negatives, _hash_tables(negatives), masked)
+    masked = torch.from_numpy(np.zeros((chunks, triples, count), bool))
+    _mark_own(chunks, masked.numel(), answers, negatives, hash_tables(count), masked)
     return masked
 
 
@@ -52,36 +53,41 @@ def spread_edges(
     return answers, relation, present
 
 
-def _hash_tables(negatives: Tensor) -> Tensor:
+def hash_tables(negatives: int) -> np.ndarray:
     """Room for each thread to hash one chunk's negatives."""
-    return negatives.new_empty((torch.get_num_threads(), SLOTS_PER_NEGATIVE << negatives.shape[1].bit_length()))
+    return np.empty((torch.get_num_threads(), SLOTS_PER_NEGATIVE << negatives.bit_length()), np.int64)
 
 
 @subroutine
-def _slot(tables: Array, thread: int, negatives: Array, chunk: int, entity: int) -> int:
+def _slot(table: Array, negatives: Array, entity: int) -> int:
     """Where an entity's place among the negatives is in an open hash table, or the empty slot where it would go."""
-    last = tables.shape[1] - 1
+    last = table.shape[0] - 1
     slot = (entity * SCRAMBLE >> 12) & last
-    while tables[thread, slot] >= 0 and negatives[chunk, tables[thread, slot]] != entity:
+    while table[slot] >= 0 and negatives[table[slot]] != entity:
         slot = (slot + 1) & last
     return slot
 
 
 @subroutine
-def _fill_table(tables: Array, thread: int, negatives: Array, chunk: int) -> None:
-    """Hash a chunk's negatives. Of an entity's repeats, the last place is kept."""
-    for slot in range(tables.shape[1]):
-        tables[thread, slot] = -1
-    for place in range(negatives.shape[1]):
-        tables[thread, _slot(tables, thread, negatives, chunk, negatives[chunk, place])] = place
+def fill_table(table: Array, negatives: Array) -> None:
+    """Hash a chunk's negatives. Of an entity's repeats, the first place is kept."""
+    for slot in range(table.shape[0]):
+        table[slot] = -1
+    for place in range(negatives.shape[0] - 1, -1, -1):
+        table[_slot(table, negatives, negatives[place])] = place
+
+
+@subroutine
+def place_of(table: Array, negatives: Array, entity: int) -> int:
+    """An entity's place among the hashed negatives, or -1."""
+    return table[_slot(table, negatives, entity)]
 
 
 @Kernel
 def _mark_own(chunk: int, thread: int, answers: Array, negatives: Array, tables: Array, masked: Array) -> None:
-    _fill_table(tables, thread, negatives, chunk)
+    fill_table(tables[thread], negatives[chunk])
     for row in range(answers.shape[1]):
-        place = tables[thread, _slot(tables, thread, negatives, chunk, answers[chunk, row])]
-        if place >= 0:
+        if (place := place_of(tables[thread], negatives[chunk], answers[chunk, row])) >= 0:
             masked[chunk, row, place] = True
 
 
@@ -122,7 +128,7 @@ def _mark_known(
 ) -> None:
     entities, count = starts.shape[0] - 1, negatives.shape[1]
     chunk, block = divmod(task, ceil_div(anchors.shape[1], step))
-    _fill_table(tables, thread, negatives, chunk)
+    fill_table(tables[thread], negatives[chunk])
     for row in task_rows(block, step, anchors.shape[1]):
         anchor = anchors[chunk, row]
         base = (anchor * relations + relation[chunk, row]) * entities
@@ -130,7 +136,7 @@ def _mark_known(
         high = first_at_least(keys, base + entities, low, starts[anchor + 1])
         if high - low <= HUB_RATIO * count:
             for index in range(low, high):
-                place = tables[thread, _slot(tables, thread, negatives, chunk, keys[index] - base)]
+                place = place_of(tables[thread], negatives[chunk], keys[index] - base)
                 if place >= 0:
                     masked[chunk, row, place] = True
         else:  # a hub: look the negatives up among its answers instead

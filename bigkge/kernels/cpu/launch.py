@@ -17,6 +17,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numba
+import numpy as np
 import torch
 from numba import types
 from numba.extending import register_jitable
@@ -95,6 +96,33 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
+class Arguments:
+    """Some of a kernel's arguments, in the form that it is given them. Those that don't change can be kept so."""
+
+    def __init__(self, *values: "Argument") -> None:
+        self._values = values  # so that their memory lasts
+        self.kinds: list[Any] = []
+        self.words: list[float] = []
+        kinds, words = self.kinds, self.words
+        for value in values:
+            if isinstance(value, Tensor):
+                strides = value.stride()
+                kinds.append((value.dtype, len(strides)))
+                words += (value.data_ptr(), *value.shape, *strides)
+            elif isinstance(value, np.ndarray):  # of int64, and quicker to make than a tensor
+                kinds.append((torch.int64, value.ndim))
+                words += (value.__array_interface__["data"][0], *value.shape, *[step // 8 for step in value.strides])
+            elif isinstance(value, Arguments):
+                kinds += value.kinds
+                words += value.words
+            else:
+                kinds.append(None if value is None else float if isinstance(value, float) else int)
+                words.append(0 if value is None else value)
+
+
+Argument = Tensor | np.ndarray | Arguments | float | None
+
+
 class Kernel:
     """A kernel that is compiled on first use, once for each mix of tensors, numbers and None that it is called with.
 
@@ -105,26 +133,17 @@ class Kernel:
         self._function = function
         self._compiled: dict[tuple[Any, ...], _Compiled | BuildError] = {}
 
-    def __call__(self, tasks: int, work: int, *arguments: Tensor | float | None) -> None:
+    def __call__(self, tasks: int, work: int, *arguments: Argument) -> None:
         """Run tasks `0..tasks-1`, which together touch about `work` elements."""
-        kinds: list[Any] = []
         threads = torch.get_num_threads() if tasks > 1 and work >= _PARALLEL_WORK else 1
-        words: list[float] = [0, 0, tasks, threads, ceil_div(tasks, threads)]
-        for argument in arguments:
-            if isinstance(argument, Tensor):
-                strides = argument.stride()
-                kinds.append((argument.dtype, len(strides)))
-                words += (argument.data_ptr(), *argument.shape, *strides)
-            else:
-                kinds.append(None if argument is None else float if isinstance(argument, float) else int)
-                words.append(0 if argument is None else argument)
-        key = tuple(kinds)
+        given = Arguments(*arguments)
+        key, words = tuple(given.kinds), [0, 0, tasks, threads, ceil_div(tasks, threads), *given.words]
         compiled = self._compiled.get(key) or self._compile(key)
         if isinstance(compiled, BuildError):
             raise BuildError(*compiled.args)
         compiled.run(words, threads)
 
-    def over_rows(self, rows: int, width: int, *arguments: Tensor | float | None) -> None:
+    def over_rows(self, rows: int, width: int, *arguments: Argument) -> None:
         """Run a kernel `(task, thread, step, *arguments)` whose task is `step` rows; see `task_rows`."""
         step = max(1, _ROWS_WORK // max(1, width))
         self(ceil_div(rows, step), rows * width, step, *arguments)

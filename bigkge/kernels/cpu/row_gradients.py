@@ -26,11 +26,9 @@ def run_backward(
     begins[::TASK] = True
     rows = torch.from_numpy(np.concatenate([relation[begins], relation[begins] + triples.reciprocal]))
     entity_grads = triples.entities.new_empty((2 * len(relation), dim))
-    relation_grads = triples.entities.new_zeros((len(rows), len(triples.relations), width))
+    relation_grads = torch.from_numpy(np.zeros((len(rows), len(triples.relations), width), np.float32))
     outputs = entity_grads.view(2, len(relation), planes[0], -1), relation_grads.view(2, len(rows) // 2, planes[1], -1)
-    kernel(
-        ceil_div(len(relation), TASK), entity_grads.numel(), *arguments, torch.from_numpy(begins.cumsum() - 1), *outputs
-    )
+    kernel(ceil_div(len(relation), TASK), entity_grads.numel(), *arguments, begins.cumsum() - 1, *outputs)
     return RowGradients((triples.answers.view(-1), entity_grads), [(rows, table) for table in relation_grads.unbind(1)])
 
 
