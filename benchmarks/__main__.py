@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import accuracy, real_graphs, scale, speed, step_profile, untuned
+from benchmarks import accuracy, real_graphs, scale, speed, untuned
 from benchmarks.harness import Bench
 
-MODULES = speed, step_profile, scale, real_graphs, accuracy, untuned
+MODULES = speed, scale, real_graphs, accuracy, untuned
 BENCHMARKS = {function.__name__: function for module in MODULES for function in module.BENCHMARKS}
 
 

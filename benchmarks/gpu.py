@@ -1,7 +1,8 @@
-"""Training on one GPU, with the tuned kernels and with the reference ones. It needs no data, Ray or DuckDB."""
+"""Training on one GPU at the defaults, beside plain torch. It needs no data, Ray or DuckDB."""
 
 import argparse
 import json
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,34 +10,45 @@ import torch
 
 import bigkge
 
-GOAL = 5_000_000  # triples a second for complex on an H100
+GOAL = 10_000_000  # triples a second for complex at d=100 on an H100
+SECOND_STAGE = {"model.first_stage_epochs": 0}
+CASES = [
+    *(("complex", 100, more) for more in ({}, {"precision": "bf16"}, {"shards": 32, "resident": 8})),
+    *((name, 240, {}) for name in ("complex", "hole", "transe", "pairre", "rot3de")),
+    ("transparse", 100, SECOND_STAGE),
+    ("gcrot3de", 240, SECOND_STAGE),
+    ("parame", 200, {}),
+]
+QUERIES = 20_000
 
 
-def rate(graph: Path, out: Path, settings: dict[str, object]) -> float:
-    bigkge.train(settings, data=graph, out=out, workers=0, eval={"every": 0}, train={"epochs": 3, "negatives": 256})
-    epochs = bigkge.load(out).history[1:]
-    return sum(epoch["triples"] for epoch in epochs) / sum(epoch["seconds"] for epoch in epochs)
+def rate(out: Path, settings: dict[str, object]) -> int:
+    bigkge.train(settings, out=out, workers=0, eval={"every": 0}, train={"epochs": 2, "negatives": 256})
+    last = bigkge.load(out).history[-1]
+    return round(last["triples"] / last["seconds"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--triples", type=int, default=3_000_000, help="of the generated graph")
-    parser.add_argument("--batch-size", type=int, default=32768)
+    parser.add_argument("--entities", type=int, default=200_000, help="of the generated graph")
+    parser.add_argument("--triples", type=int, default=4_000_000)
     parser.add_argument("--device", default="cuda", help="cpu only checks that the benchmark runs")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
     with TemporaryDirectory() as temporary:
         graph = Path(temporary, "graph")
-        bigkge.generate(graph, entities=14_541, relations=237, triples=options.triples)
-        cases = [("complex", 256, more) for more in ({}, {"precision": "bf16"}, {"shards": 32, "resident": 8})]
-        for name, dim in (("pairre", 256), ("rot3de", 252)):
-            cases += [(name, dim, {"kernels": kernels}) for kernels in ("tuned", "reference")]
-        for number, (name, dim, more) in enumerate(cases):
-            settings = {"model.name": name, "model.dim": dim, "train.batch_size": options.batch_size} | more
-            measured = rate(graph, Path(temporary, str(number)), settings | {"device": options.device})
-            goal = {"goal": GOAL} if name == "complex" else {}
-            print(json.dumps(settings | goal | {"triples_per_second": round(measured)}), flush=True)
+        bigkge.generate(graph, entities=options.entities, relations=237, triples=options.triples)
+        for number, (name, dim, more) in enumerate(CASES):
+            case = {"model.name": name, "model.dim": dim} | more
+            settings = case | {"data": graph, "device": options.device}
+            rates = {
+                k: rate(Path(temporary, f"{number}-{k}"), settings | {"kernels": k}) for k in ("tuned", "reference")
+            }
+            print(json.dumps(case | {"triples_per_second": rates} | ({} if number else {"goal": GOAL})), flush=True)
+        started = time.perf_counter()
+        ranked = bigkge.load(Path(temporary, "0-tuned"), device=options.device).evaluate(sample=QUERIES // 2)
+        print(json.dumps({"ranked_queries_per_second": round(ranked["queries"] / (time.perf_counter() - started))}))
 
 
 if __name__ == "__main__":

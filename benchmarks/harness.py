@@ -77,12 +77,13 @@ class Bench:
             bigkge.generate(folder, **sizes)
         return folder
 
-    def command(self, *arguments: Any) -> Finished:
+    def command(self, *arguments: Any, code: Path | None = None) -> Finished:
+        """`code` is a folder with another version of the package."""
         out, log = self.work / "out.json", self.work / "log.txt"
         started, peaks = time.perf_counter(), dict[int, int]()
         with out.open("w") as stdout, log.open("w") as stderr:
             line = [sys.executable, "-m", "bigkge.cli", *map(str, arguments), "--json"]
-            process = psutil.Popen(line, stdout=stdout, stderr=stderr)
+            process = psutil.Popen(line, stdout=stdout, stderr=stderr, cwd=code)
             while process.poll() is None:
                 actors = {int(pid): name for name, pid in re.findall(r"^(.+): \S+, pid (\d+)", log.read_text(), re.M)}
                 peaks |= {pid: max(_peak(pid), peaks.get(pid, 0)) for pid in (process.pid, *actors)}
@@ -92,10 +93,10 @@ class Bench:
         by_actor = {name: peaks[pid] for pid, name in actors.items()}
         return Finished(json.loads(out.read_text()), time.perf_counter() - started, peaks[process.pid], by_actor)
 
-    def train(self, data: Path, settings: str, keep: bool = False) -> Finished:
+    def train(self, data: Path, settings: str, keep: bool = False, code: Path | None = None) -> Finished:
         """`settings` is as on the command line."""
         folder = self.work / f"run-{next(self._numbers)}"
-        done = self.command("train", f"data={data}", f"out={folder}", *settings.split())
+        done = self.command("train", f"data={data}", f"out={folder}", *settings.split(), code=code)
         history = [json.loads(line) for line in (folder / "history.jsonl").read_text().splitlines()]
         if not keep:
             shutil.rmtree(folder)

@@ -17,12 +17,14 @@ BATCH_SIZE = 1024
 
 
 def training_rate(graph: Graph, dim: int, negatives: int, epochs: int) -> dict[str, Any]:
-    seconds = [seconds for seconds, _ in _epochs(graph, dim, negatives, epochs)][1:]
+    seconds = [seconds for seconds, _ in _epochs(graph, dim, {"num_uniform_negs": negatives}, epochs)][1:]
     return {"triples_per_second": len(graph.splits["train"]) * len(seconds) / sum(seconds), "batch_size": BATCH_SIZE}
 
 
-def time_to_mrr(graph: Graph, dim: int, negatives: int, target: float, limit_seconds: float) -> dict[str, Any]:
-    race, epochs = Race(graph, target, limit_seconds), _epochs(graph, dim, negatives, 1 << 30)
+def time_to_mrr(
+    graph: Graph, dim: int, settings: dict[str, Any], target: float, limit_seconds: float
+) -> dict[str, Any]:
+    race, epochs = Race(graph, target, limit_seconds), _epochs(graph, dim, settings, 1 << 30)
     # The first epoch also starts the workers, so it is counted as long as the second.
     first_state = _frozen(next(epochs)[1])
     seconds, model = next(epochs)
@@ -65,7 +67,7 @@ def stock_config(dim: int, epochs: int, **more: Any) -> Any:
     )
 
 
-def _epochs(graph: Graph, dim: int, negatives: int, epochs: int) -> Iterator[tuple[float, Any]]:
+def _epochs(graph: Graph, dim: int, settings: dict[str, Any], epochs: int) -> Iterator[tuple[float, Any]]:
     """Each epoch's seconds, with the checkpoint before it, and the model. The workers are idle in between."""
     from torchbiggraph.train import train_and_report_stats
 
@@ -78,8 +80,7 @@ def _epochs(graph: Graph, dim: int, negatives: int, epochs: int) -> Iterator[tup
         entities={"all": {"num_partitions": 1}},
         relations=[{"name": "all", "lhs": "all", "rhs": "all", "operator": "complex_diagonal"}],
         dynamic_relations=True,
-        num_batch_negs=0,
-        num_uniform_negs=negatives,
+        **{"num_batch_negs": 0} | settings,
     )
     model, started = make_model(config), time.perf_counter()
     for _ in train_and_report_stats(config, model=model):
@@ -89,6 +90,8 @@ def _epochs(graph: Graph, dim: int, negatives: int, epochs: int) -> Iterator[tup
 
 def _frozen(model: Any) -> ScoreAll:
     table = model.lhs_embs["emb_all"].weight.detach().clone()
+    if radius := model.max_norm:  # which it applies to a row as it looks it up
+        table.renorm_(2, 0, radius)
     operators = deepcopy({TAIL: model.lhs_operators[0], HEAD: model.rhs_operators[0]})
 
     def score_all(triples: Tensor, column: int) -> Tensor:

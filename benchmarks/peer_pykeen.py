@@ -4,19 +4,18 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
 from typing import Any
 
 import torch
 from pykeen.evaluation import RankBasedEvaluator
 from pykeen.evaluation.evaluator import create_sparse_positive_filter_, filter_scores_
 from pykeen.models import ERModel, model_resolver
-from pykeen.training import LCWATrainingLoop, SLCWATrainingLoop
+from pykeen.training import SLCWATrainingLoop
 from pykeen.training.callbacks import TrainingCallback
 from pykeen.triples import CoreTriplesFactory
 from torch import Tensor
 
-from benchmarks.peer_graph import HEAD, TAIL, Graph, Race, ScoreAll
+from benchmarks.peer_graph import HEAD, TAIL, Graph
 
 TRAINING_BATCHES = (8, 16, 64, 256)
 RANKING_BATCHES = (1, 4, 16)
@@ -35,13 +34,13 @@ class AfterEachStep(TrainingCallback):
         self._done = done
 
     def post_batch(self, epoch: int, batch: Any, **kwargs: Any) -> None:
-        if self._done(len(batch["positives" if "positives" in batch else "pairs"])):
+        if self._done(len(batch["positives"])):
             raise Done
 
 
-def triples_of(graph: Graph, inverses: bool = False) -> CoreTriplesFactory:
+def triples_of(graph: Graph) -> CoreTriplesFactory:
     sizes = {"num_entities": len(graph.entities), "num_relations": len(graph.relations)}
-    return CoreTriplesFactory.create(graph.splits["train"], **sizes, create_inverse_triples=inverses)
+    return CoreTriplesFactory.create(graph.splits["train"], **sizes)
 
 
 def _model(name: str, triples: CoreTriplesFactory, dim: int, **settings: Any) -> ERModel:
@@ -52,16 +51,16 @@ def _model(name: str, triples: CoreTriplesFactory, dim: int, **settings: Any) ->
 
 
 def _train(
-    model: ERModel, triples: CoreTriplesFactory, negatives: int | None, batch_size: int, done: Callable[[int], bool]
+    model: ERModel, triples: CoreTriplesFactory, negatives: int, batch_size: int, done: Callable[[int], bool]
 ) -> None:
-    """Train until `done`, which gets the size of each batch. Without `negatives`, all entities are scored."""
-    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1, fused=True)
-    shared = {"model": model, "triples_factory": triples, "optimizer": optimizer}
-    if negatives is None:
-        loop = LCWATrainingLoop(**shared, automatic_memory_optimization=False)
-    else:
-        sampler = {"num_negs_per_pos": 2 * negatives}  # it divides them between the sides
-        loop = SLCWATrainingLoop(**shared, automatic_memory_optimization=False, negative_sampler_kwargs=sampler)
+    """Train until `done`, which gets the size of each batch."""
+    loop = SLCWATrainingLoop(
+        model=model,
+        triples_factory=triples,
+        optimizer=torch.optim.Adagrad(model.parameters(), lr=0.1, fused=True),
+        automatic_memory_optimization=False,
+        negative_sampler_kwargs={"num_negs_per_pos": 2 * negatives},  # it divides them between the sides
+    )
     with suppress(Done):
         loop.train(triples, 1 << 30, batch_size, use_tqdm=False, pin_memory=False, callbacks=AfterEachStep(done))
 
@@ -119,28 +118,3 @@ def ranking_rate(graph: Graph, dim: int, seconds: float) -> dict[str, Any]:
     rates = {size: rate(size) for size in RANKING_BATCHES}
     best = max(rates, key=rates.__getitem__)
     return {"queries_per_second": rates[best], "batch_size": best}
-
-
-def time_to_mrr(graph: Graph, dim: int, negatives: int | None, target: float, limit_seconds: float) -> dict[str, Any]:
-    triples, race = triples_of(graph, inverses=True), Race(graph, target, limit_seconds)
-    small = {f"{kind}_initializer": lambda tensor: tensor.normal_(std=1e-3) for kind in ("entity", "relation")}
-    model = _model("ComplEx", triples, dim, loss="crossentropy", regularizer=None, **small)
-    seconds, checked, last = 0.0, 0.0, None
-
-    def done(size: int) -> bool:
-        nonlocal seconds, checked, last
-        seconds += 0 if last is None else time.perf_counter() - last
-        if seconds >= min(limit_seconds, max(1.1 * checked, checked + limit_seconds / 30)):
-            checked = seconds
-            if race.over(seconds, _frozen(model)):
-                return True
-        last = time.perf_counter()
-        return False
-
-    _train(model, triples, negatives, 512 if negatives is None else 16, done)
-    return race.result()
-
-
-def _frozen(model: ERModel) -> ScoreAll:
-    copy = deepcopy(model)
-    return lambda triples, column: copy.predict(triples, target="head" if column == HEAD else "tail")

@@ -1,4 +1,4 @@
-"""PyKEEN and PyTorch-BigGraph at their best settings, for other benchmarks to compare with.
+"""PyKEEN, PyTorch-BigGraph and DGL-KE at their best settings, for other benchmarks to compare with.
 
 `data` is a folder of train, valid and test TSV files, gzipped or not. `dim` is the number of floats an entity has, and
 `negatives` is per side, as in BigKGE. Each call runs in a new process on `cores` cores, all of them by default.
@@ -35,15 +35,20 @@ def pbg_training_rate(data: str | Path, dim: int, negatives: int, epochs: int = 
     return _apart("peer_pbg", "training_rate", cores, data, dim, negatives, epochs)
 
 
+def dglke_training_rate(model: str, data: str | Path, dim: int, negatives: int, cores: int | None = None) -> Result:
+    """`triples_per_second`, counting both sides as one, of ComplEx or TransE_l1. $DGLKE_TRAIN names its command."""
+    return _apart("peer_dglke", "training_rate", cores, data, model, dim, negatives)
+
+
 def pbg_time_to_mrr(
-    data: str | Path, dim: int, negatives: int, target: float, limit_seconds: float, cores: int | None = None
+    data: str | Path, dim: int, settings: dict[str, Any], target: float, limit_seconds: float, cores: int | None = None
 ) -> Result:
-    """Train ComplEx with softmax until its filtered test MRR is `target`.
+    """Train ComplEx with softmax, and `settings` of its own config, until its filtered test MRR is `target`.
 
     Gives `reached`, `seconds`, `mrr` (test), `valid_mrr`, `trained_seconds` and the validation `curve`. Where the
     target is not reached, `seconds` and `mrr` are those of the best validated state.
     """
-    return _apart("peer_pbg", "time_to_mrr", cores, data, dim, negatives, target, limit_seconds)
+    return _apart("peer_pbg", "time_to_mrr", cores, data, dim, settings, target, limit_seconds)
 
 
 def pbg_typed_mrr(data: str | Path, dim: int, negatives: int, epochs: int, cores: int | None = None) -> Result:
@@ -53,24 +58,6 @@ def pbg_typed_mrr(data: str | Path, dim: int, negatives: int, epochs: int, cores
     among its own type, since PyTorch-BigGraph has no score for the others.
     """
     return _apart("peer_pbg_typed", "mean_mrr", cores, data, dim, negatives, epochs)
-
-
-def pykeen_time_to_mrr(
-    data: str | Path,
-    dim: int,
-    negatives: int,
-    target: float,
-    limit_seconds: float,
-    cores: int | None = None,
-    sampled: bool = False,
-) -> Result:
-    """The same for PyKEEN: ComplEx with inverse triples and softmax.
-
-    It scores against all entities, which is one matrix product, and so cheaper in PyKEEN than a few hundred negatives
-    drawn for each triple. With `sampled` it draws `negatives` instead.
-    """
-    drawn = negatives if sampled else None
-    return _apart("peer_pykeen", "time_to_mrr", cores, data, dim, drawn, target, limit_seconds)
 
 
 def _apart(module: str, function: str, cores: int | None, data: str | Path, *arguments: Any) -> Result:

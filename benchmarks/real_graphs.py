@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 import bigkge
 from benchmarks import peers
 from benchmarks.harness import Bench, Finished
-from benchmarks.step_profile import MODELS
 from bigkge.config import DEFAULT_MODEL
 from bigkge.data.tables import read_triples
+from bigkge.models.registry import MODELS
 
 GENES_FLAGS = "--columns head relation tail --types head_type tail_type --valid 0.01 --test 0.02"
 GENES_DIM, GENES_EPOCHS = 64, 5

@@ -1,12 +1,17 @@
 """Speed on FB15k-237, at d=256 with 256 negatives a side, beside the peers on the same cores."""
 
+import os
+import subprocess
+import tarfile
 import time
 from collections.abc import Callable
+from io import BytesIO
+from pathlib import Path
 
 import torch
 
 import bigkge
-from benchmarks import peers, prepare_speed
+from benchmarks import peer_dglke, peers, prepare_speed
 from benchmarks.harness import Bench
 from bigkge.hardware import usable_cores
 from bigkge.kernels import dot_scores, use_threads
@@ -15,9 +20,11 @@ GRAPH, DIM, NEGATIVES = "fb15k-237", 256, 256
 DEFAULT_SIZE = f"model.dim={DIM} train.negatives={NEGATIVES}"
 SIZE = f"{DEFAULT_SIZE} train.prior=false"  # the peers have no prior
 TIMED = "train.epochs=4 eval.every=0 workers=0"
-# PyTorch-BigGraph has no regulariser, and shares its negatives across a whole batch.
-PLAIN_COMPLEX = f"model.name=complex {SIZE} train.loss=softmax train.n3=0 train.batch_size=2048 train.chunk_size=1024"
-QUICKEST = "configs/complex-fb15k-237-quick.yaml"
+QUICKEST, QUICKEST_DIM = "configs/complex-fb15k-237-quick.yaml", 128
+# The best on valid of those that were tried; the manual's page on performance lists them.
+PBG_TUNED = {"lr": 0.1, "num_uniform_negs": 256}
+FIRST_RELEASE = "037dbd8"
+TURNS = 2  # for each side, one after the other, since a machine's speed drifts
 
 
 def _best_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -37,26 +44,56 @@ def _matrix_product_limit() -> float:
     return queries.shape[1] / 6 / min(_best_seconds(product, 50) for product in products)
 
 
+def _has_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
 def complex_pbg(bench: Bench) -> None:
-    """ComplEx against PyTorch-BigGraph, at our defaults and on equal work; and against the matrix products alone."""
-    ours = bench.train(bench.graph(GRAPH), f"{PLAIN_COMPLEX} {TIMED} train.epochs=6").rate()
-    theirs = peers.pbg_training_rate(bench.data / GRAPH, DIM, NEGATIVES)["triples_per_second"]
-    usual = bench.train(bench.graph(GRAPH), f"{DEFAULT_SIZE} {TIMED}").rate()
-    bench.record("complex at its defaults, times PyTorch-BigGraph", usual / theirs, floor=1, ours=usual, theirs=theirs)
-    bench.record("complex training, times PyTorch-BigGraph", ours / theirs, floor=1.5, ours=ours, theirs=theirs)
-    bench.record(
-        "complex training, share of the matrix-product limit", ours / (limit := _matrix_product_limit()), limit=limit
-    )
+    """ComplEx and HolE at their defaults, against PyTorch-BigGraph's ComplEx, and against the matrix products alone."""
+    floors = {"complex": 2.5, "hole": 2.0} | ({"complex precision=bf16": 4.0} if _has_bf16() else {})
+    ours, theirs = {name: list[float]() for name in floors}, []
+    for _ in range(TURNS):
+        for name in floors:
+            ours[name].append(bench.train(bench.graph(GRAPH), f"model.name={name} {DEFAULT_SIZE} {TIMED}").rate())
+        theirs.append(peers.pbg_training_rate(bench.data / GRAPH, DIM, NEGATIVES, 3)["triples_per_second"])
+    for name, floor in floors.items():
+        ratio = sum(ours[name]) / sum(theirs)
+        bench.record(f"{name}, times PyTorch-BigGraph", ratio, floor=floor, ours=ours[name], theirs=theirs)
+    limit = _matrix_product_limit()
+    bench.record("complex, share of the matrix-product limit", sum(ours["complex"]) / TURNS / limit, limit=limit)
+
+
+def dglke(bench: Bench) -> None:
+    """ComplEx and TransE at their defaults, against DGL-KE's. It is left out unless $DGLKE_TRAIN is set."""
+    for name, peer in (("complex", "ComplEx"), ("transe", "TransE_l1")) if peer_dglke.VARIABLE in os.environ else ():
+        ours = bench.train(bench.graph(GRAPH), f"model.name={name} {DEFAULT_SIZE} {TIMED} train.epochs=3").rate()
+        theirs = peers.dglke_training_rate(peer, bench.data / GRAPH, DIM, NEGATIVES)
+        bench.record(f"{name}, times DGL-KE", ours / theirs["triples_per_second"], floor=2, ours=ours, theirs=theirs)
+
+
+def first_release(bench: Bench) -> None:
+    """The other models against the first release, each at its own defaults. It needs the repository's history."""
+    root, code = Path(__file__).parents[1], bench.work / "first-release"
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "bigkge"], cwd=root, capture_output=True, check=True)
+    with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
+        files.extractall(code, filter="data")
+    cases = {"pairre": 1.4, "parame": 1.5} | {
+        f"{n} model.first_stage_epochs=0": 1.5 for n in ("transparse", "gcrot3de")
+    }
+    for name, floor in cases.items():
+        settings, rates = f"model.name={name} train.negatives={NEGATIVES} {TIMED} train.epochs=1", []
+        for source in (code, root):
+            bench.train(bench.data / "umls", settings, code=source)  # compiles the kernels
+            (epoch,) = bench.train(bench.data / GRAPH, settings, code=source).history
+            rates.append(epoch["triples"] / epoch["seconds"])
+        bench.record(f"{name}, times the first release", rates[1] / rates[0], floor=floor, ours=rates[1], then=rates[0])
 
 
 def bf16(bench: Bench) -> None:
-    """ComplEx in bfloat16 against float32."""
-    settings = f"{PLAIN_COMPLEX} workers=0 train.epochs=5 precision="
-    full, half = (bench.train(bench.graph(GRAPH), settings + precision) for precision in ("fp32", "bf16"))
-    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    bench.record("bf16 speed, times fp32", half.rate() / full.rate(), floor=1 if native else None, native_bf16=native)
-    mrr = full.result["mrr"], half.result["mrr"]
-    bench.record("MRR lost by bf16", mrr[0] - mrr[1], ceiling=0.003, fp32=mrr[0], bf16=mrr[1])
+    """What ComplEx loses in bfloat16."""
+    settings = f"{DEFAULT_SIZE} workers=0 train.epochs=5 precision="
+    full, half = (bench.train(bench.graph(GRAPH), settings + precision).result["mrr"] for precision in ("fp32", "bf16"))
+    bench.record("MRR lost by bf16", full - half, ceiling=0.003, fp32=full, bf16=half)
 
 
 def pairre_pykeen(bench: Bench) -> None:
@@ -96,15 +133,15 @@ def models(bench: Bench) -> None:
 
 
 def time_to_mrr(bench: Bench) -> None:
-    """Training time until test MRR is .30, against the peers, who each get ten times ours."""
-    trained = bench.train(bench.graph(GRAPH), f"{QUICKEST} workers=0 eval.every=100")
-    seconds = sum(epoch["seconds"] for epoch in trained.history)
-    bench.record("test MRR of the quickest settings", trained.result["mrr"], floor=0.30, seconds=seconds)
-    for name, race in (("PyTorch-BigGraph", peers.pbg_time_to_mrr), ("PyKEEN", peers.pykeen_time_to_mrr)):
-        theirs = race(bench.data / GRAPH, DIM, NEGATIVES, 0.30, 10 * seconds)
-        took = theirs["seconds" if theirs["reached"] else "trained_seconds"]
-        bound = "" if theirs["reached"] else " (at least: it did not get there)"
-        bench.record(f"{name}'s time to MRR .30, times ours{bound}", took / seconds, floor=5, **theirs)
+    """Training time until test MRR is .30, at d=128, with both sides tuned. PyTorch-BigGraph gets 25 times ours."""
+    runs = [bench.train(bench.graph(GRAPH), f"{QUICKEST} workers=0 eval.every=100 seed={seed}") for seed in range(3)]
+    times = [sum(epoch["seconds"] for epoch in run.history) for run in runs]
+    mrr, seconds = [run.result["mrr"] for run in runs], sum(times) / len(times)
+    bench.record("test MRR of the quickest settings, the lowest seed", min(mrr), floor=0.30, each=mrr, seconds=times)
+    theirs = peers.pbg_time_to_mrr(bench.data / GRAPH, QUICKEST_DIM, PBG_TUNED, 0.30, 25 * seconds)
+    took = theirs["seconds" if theirs["reached"] else "trained_seconds"]
+    bound = "" if theirs["reached"] else " (at least: it did not get there)"
+    bench.record(f"PyTorch-BigGraph's time to MRR .30, times ours{bound}", took / seconds, floor=5, **theirs)
 
 
 def two_workers(bench: Bench) -> None:
@@ -135,4 +172,4 @@ def prepare(bench: Bench) -> None:
     bench.record("prepare's time at ten times the triples and entities", full["seconds"] / tenth["seconds"], ceiling=12)
 
 
-BENCHMARKS = (complex_pbg, bf16, pairre_pykeen, models, time_to_mrr, two_workers, pool, prepare)
+BENCHMARKS = (complex_pbg, dglke, first_release, bf16, pairre_pykeen, models, time_to_mrr, two_workers, pool, prepare)

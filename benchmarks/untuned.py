@@ -5,7 +5,7 @@ from pathlib import Path
 
 import bigkge
 from benchmarks.harness import Bench
-from benchmarks.step_profile import MODELS
+from bigkge.models.registry import MODELS
 
 
 def untuned(bench: Bench) -> None:
