@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import accuracy, real_graphs, scale, speed, untuned
+from benchmarks import accuracy, real_graphs, scale, speed, streaming, untuned
 from benchmarks.harness import Bench
 
-MODULES = speed, scale, real_graphs, accuracy, untuned
+MODULES = speed, scale, streaming, real_graphs, accuracy, untuned
 BENCHMARKS = {function.__name__: function for module in MODULES for function in module.BENCHMARKS}
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--data", type=Path, required=True, help="a folder with a folder of splits for each graph")
-    parser.add_argument("--scratch", type=Path, help="where to work; out_of_core needs 20 GB")
+    parser.add_argument("--scratch", type=Path, help="where to work; freebase_size needs 50 GB")
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is called {unknown.pop()}")

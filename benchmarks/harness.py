@@ -1,12 +1,14 @@
 """Runs the real commands in processes of their own, and keeps each figure beside its target."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -58,6 +60,7 @@ class Bench:
         self.data, self.work = data, work
         self.figures: list[Figure] = []
         self._numbers = count()
+        self._cgroup: Path | None = None
 
     def record(
         self, measure: str, value: float, floor: float | None = None, ceiling: float | None = None, **details: Any
@@ -77,6 +80,30 @@ class Bench:
             bigkge.generate(folder, **sizes)
         return folder
 
+    @contextmanager
+    def uncached(self, memory: int) -> Iterator[None]:
+        """Run a block's commands in a control group of `memory` bytes, which the page cache counts against too.
+
+        Files that are cached already would count against nobody, so they are dropped first. It needs root.
+        """
+        os.sync()
+        for path in filter(Path.is_file, self.work.rglob("*")):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+        if "memory" in own:
+            parent, limit = Path(f"/sys/fs/cgroup/memory{own['memory']}"), "memory.limit_in_bytes"
+        else:  # in version 2, a group with processes can have no limited groups below it
+            parent, limit = Path(f"/sys/fs/cgroup{own['']}").parent, "memory.max"
+        self._cgroup = parent / f"bigkge-benchmark-{os.getpid()}"
+        self._cgroup.mkdir()
+        try:
+            (self._cgroup / limit).write_text(str(memory))
+            yield
+        finally:
+            self._cgroup.rmdir()
+            self._cgroup = None
+
     def command(self, *arguments: Any, code: Path | None = None) -> Finished:
         """`code` is a folder with another version of the package."""
         out, log = self.work / "out.json", self.work / "log.txt"
@@ -84,6 +111,8 @@ class Bench:
         with out.open("w") as stdout, log.open("w") as stderr:
             line = [sys.executable, "-m", "bigkge.cli", *map(str, arguments), "--json"]
             process = psutil.Popen(line, stdout=stdout, stderr=stderr, cwd=code)
+            if self._cgroup:
+                (self._cgroup / "cgroup.procs").write_text(str(process.pid))
             while process.poll() is None:
                 actors = {int(pid): name for name, pid in re.findall(r"^(.+): \S+, pid (\d+)", log.read_text(), re.M)}
                 peaks |= {pid: max(_peak(pid), peaks.get(pid, 0)) for pid in (process.pid, *actors)}

@@ -15,7 +15,7 @@ LAPS = 3  # of each process; the first is left out
 
 
 def training_rate(graph: Graph, model: str, dim: int, negatives: int) -> dict[str, Any]:
-    """At the best batch size, with a process or a thread on each core. Its own laps are timed, so nothing else counts."""
+    """At the best batch size, with a process or a thread on each core. Only its own laps are timed."""
     Path("train.tsv").write_text("".join("{}\t{}\t{}\n".format(*triple) for triple in graph.splits["train"].tolist()))
     cores = len(os.sched_getaffinity(0))
     layouts = [(size, cores, 1) for size in BATCH_SIZES] + [(BATCH_SIZES[-1], 1, cores)]

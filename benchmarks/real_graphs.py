@@ -61,7 +61,7 @@ def _train_on_genes(bench: Bench, settings: str) -> Finished:
     return bench.train(_genes(bench), f"{size} workers=0 eval.final=1 {settings}", keep=True)
 
 
-def _genes_mrr(bench: Bench, settings: str, floor: float | None = None, most_below: int | None = None) -> float:
+def genes_mrr(bench: Bench, settings: str, floor: float | None = None, most_below: int | None = None) -> float:
     """The mean over relations and sides, and how many of those are clearly below counting."""
     trained = _train_on_genes(bench, settings)
     by_relation = bigkge.load(trained.folder).evaluate(triples=_test_sample(_genes(bench)))["by_relation"]
@@ -78,15 +78,15 @@ def _genes_mrr(bench: Bench, settings: str, floor: float | None = None, most_bel
 
 def genes(bench: Bench) -> None:
     """The default model on human-genes, at d=64 for 5 epochs; whole, and with a quarter of the table resident."""
-    whole = [_genes_mrr(bench, f"seed={seed}", floor=0.23, most_below=0) for seed in SEEDS]
-    quarter = _genes_mrr(bench, "shards=32 resident=8", most_below=0)
+    whole = [genes_mrr(bench, f"seed={seed}", floor=0.23, most_below=0) for seed in SEEDS]
+    quarter = genes_mrr(bench, "shards=32 resident=8", most_below=0)
     bench.record("human-genes: MRR lost with a quarter resident", whole[0] - quarter, ceiling=0.01)
 
 
 def genes_models(bench: Bench) -> None:
     """The same for every other model, without validation. Rotations take d=63, a multiple of 3."""
     for name in (name for name in MODELS if name != DEFAULT_MODEL):
-        _genes_mrr(bench, f"model.name={name} eval.every=0" + (" model.dim=63" if "rot3de" in name else ""), floor=0.16)
+        genes_mrr(bench, f"model.name={name} eval.every=0" + (" model.dim=63" if "rot3de" in name else ""), floor=0.16)
 
 
 def genes_pbg(bench: Bench) -> None:

@@ -1,4 +1,4 @@
-"""Memory and time on generated graphs that are large, lopsided, or larger than the budget."""
+"""Memory and time on generated graphs that are large or lopsided."""
 
 import shutil
 import time
@@ -15,17 +15,6 @@ from bigkge.kernels import dot_scores, use_threads
 
 COMPLEX = "model.name=complex model.dim=128 train.negatives=100 train.n3=0 train.epochs=2 eval.every=0 workers=0"
 COMPLEX += " train.prior=false"
-
-
-def out_of_core(bench: Bench) -> None:
-    """10M entities and 50M triples in 2.5 GB, against the whole table in memory."""
-    graph = bench.generated(entities=10_000_000, triples=50_000_000)
-    # An epoch takes minutes, so one is timed. Large batches are the quickest, which makes the shards' I/O count most.
-    settings = f"{COMPLEX} train.epochs=1 train.batch_size=8192 train.chunk_size=1024 memory="
-    runs = [bench.train(graph, settings + memory) for memory in ("2.5GB", "16GB")]
-    streamed, whole = (run.history[0]["triples"] / run.history[0]["seconds"] for run in runs)
-    bench.record("peak at memory=2.5GB, GB", runs[0].peak / 1e9, ceiling=2.5, whole_peak=runs[1].peak)
-    bench.record("out of core, share of in memory", streamed / whole, floor=0.7, streamed=streamed, whole=whole)
 
 
 def growth(bench: Bench) -> None:
@@ -111,4 +100,4 @@ def predict(bench: Bench) -> None:
     )
 
 
-BENCHMARKS = (out_of_core, growth, pool_memory, predict)
+BENCHMARKS = (growth, pool_memory, predict)

@@ -17,6 +17,7 @@ from bigkge.models.own_code import module_of, require_users_module, run_around
 from bigkge.models.registry import MODELS, model_class
 from bigkge.storage.manifest import MANIFEST
 from bigkge.storage.sharding import MAX_SHARDS
+from bigkge.storage.shards import Storage
 from bigkge.training.settings import TrainSettings
 
 DEFAULT_MODEL = "complex"
@@ -27,7 +28,7 @@ OTHER_LOSS_KEYS = ("train.margin", "train.sigmoid", "train.smoothing")  # these 
 PAIRRE_KEYS = ("model.rules", "train.temperature", "train.margin")
 RELATION_WEIGHT = "train.relation_weights."  # a relation's name follows, which may be any text
 # How a run or a sweep of format version 1 goes on, in the settings that it doesn't have.
-VERSION_1_SETTINGS = {"train.prior": False, "eval.final": "full"}
+VERSION_1_SETTINGS = {"train.prior": False, "eval.final": "full", "storage": "fp32"}
 PATH_KEYS = ("data", "out", "scratch", "init", "model.rules")
 SECTIONS = ("model", "train", "eval", "tune")
 FILLED_IN = ("data", "out", "shards", "model.name", "model.first_stage_epochs")  # no value for these asks for no change
@@ -86,6 +87,7 @@ class Config(BaseModel):
     device: Literal["cpu", "cuda"] | None = None
     threads: int | None = Field(None, ge=1, le=1024)
     precision: Literal["fp32", "bf16"] = "fp32"
+    storage: Storage = "fp32"
     kernels: KernelChoice = "tuned"
     commit_minutes: float = Field(5.0, ge=0)
     retries: int = Field(3, ge=0)

@@ -12,6 +12,7 @@ from bigkge.location import Location
 from bigkge.pipeline.run import parts_of
 from bigkge.storage.arrays import write_arrays
 from bigkge.storage.manifest import read_manifest, with_checksum
+from bigkge.training.resident import fewest_slots
 
 SPLITS = ("train", "valid", "test")
 SIDES = ("tail", "head")
@@ -149,3 +150,8 @@ def typed_triples():
         }
         triples.add((f"drug::{drug}", "mentions", random.choice([f"disease::{drug % 30}", f"land::{drug % 4}"]).item()))
     return sorted(triples)
+
+
+def with_fewest_slots(patch):
+    """Make runs stream their shards through the disk, as they do where `memory` has no room to keep more."""
+    patch.setattr("bigkge.pipeline.sizing.Workload.slots", lambda _, budget, *layout: fewest_slots(*layout))

@@ -4,9 +4,8 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -22,6 +21,7 @@ from ray.exceptions import RayError
 from torch import Tensor, distributed
 
 from bigkge.cluster.connection import restore_home
+from bigkge.cluster.links import DistributedLink, communicating
 from bigkge.cluster.own_models import ModelModule
 from bigkge.errors import BigKGEError
 from bigkge.hardware import computing, free_memory, keep_freed_memory, local_device, memory_limit
@@ -62,21 +62,6 @@ def _get(reference: Any) -> Any:
         raise
     except RayError as error:
         raise WorkerLost("a worker or an actor of the pool died") from error
-
-
-@contextmanager
-def _communicating() -> Iterator[None]:
-    """Raise Gloo's and NCCL's errors as a `WorkerLost` with their text, which alone tells a death from a bad link."""
-    try:
-        yield
-    except RuntimeError as error:
-        text = " ".join(str(error).split())
-        raise WorkerLost(f"a worker died, or the workers can't communicate (torch.distributed says: {text})") from error
-
-
-def sum_across_workers(tensor: Tensor) -> None:
-    with _communicating():
-        distributed.all_reduce(tensor)
 
 
 def _converted(message: Message, kind: type, convert: Callable[[Any], Any]) -> Message:
@@ -138,6 +123,7 @@ class WorkerActor:
         self._attempt, self._device = attempt, device
         self._replicas: dict[Role, Replica] = {}
         self._thread = ThreadPoolExecutor(1, initializer=use_threads, initargs=(threads,))
+        self._links: Sequence[DistributedLink] = ()
         self._store: Any = None
         self._store_folder: TemporaryDirectory[str] | None = None
 
@@ -211,17 +197,18 @@ class WorkerActor:
 
         def start() -> None:
             self._require_device()
-            if store and not distributed.is_initialized():
-                with _communicating():
-                    self._join_process_group(number, len(peers), store)
+            if store and not self._links:
+                self._join_process_group(number, len(peers), store)
             sends: list[Any] = [partial(_send, server, self._device) for server in pool]
             if isinstance(own := self._replicas.get("servers"), PoolServer):
                 sends = [direct(own)]
-            links = Peers(len(peers), sum_across_workers if store else None, ask_peer, sends)
-            self._replicas["workers"] = Worker(job, number, self._device, links)
+            link, background_link = self._links if store else (None, None)
+            ways = Peers(len(peers), link, background_link, ask_peer, sends)
+            self._replicas["workers"] = Worker(job, number, self._device, ways)
 
         return self._work(start)
 
+    @communicating()
     def _join_process_group(self, number: int, workers: int, store: Rendezvous) -> None:
         # Left alone, Gloo and NCCL use the address of the host's name, which is often loopback.
         address = ray.util.get_node_ip_address()
@@ -237,6 +224,10 @@ class WorkerActor:
         distributed.init_process_group(
             backend, store=self._store, rank=number, world_size=workers, timeout=MERGE_TIMEOUT
         )
+        # Moves during a visit go through the host, since two NCCL groups that work at once can block each other.
+        background = distributed.new_group(backend="gloo", timeout=MERGE_TIMEOUT)
+        self._links = DistributedLink(distributed.group.WORLD, self._device), DistributedLink(background, "cpu")
+        self._links[0].sum(torch.zeros(1, device=self._device))  # NCCL's first operation must have every worker in it
 
     def call(self, role: Role, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """The method's result, and any failure to build a kernel here, since an actor's warnings reach no user."""

@@ -12,7 +12,7 @@ import ray
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from bigkge.cluster.actor import Rendezvous, WorkerActor, sum_across_workers, unwrap
+from bigkge.cluster.actor import Rendezvous, WorkerActor, unwrap
 from bigkge.cluster.connection import connected, storage_environment
 from bigkge.cluster.findings import Finding, attempt, probe_file
 from bigkge.errors import BigKGEError
@@ -37,11 +37,16 @@ class ProbeActor(WorkerActor):
         def measure() -> float:
             self._require_device()
             self._join_process_group(number, workers, store)
-            values = torch.ones(SUMMED_FLOATS, device=self._device)
-            sum_across_workers(values)  # the first also connects
-            started = time.perf_counter()
-            sum_across_workers(values)
-            if not (values == workers**2).all():
+            for link in (
+                self._links if workers > 1 else ()
+            ):  # each passes its number round the ring, as it would a shard
+                own, passed = torch.full((2, 1), float(number), device=link.device)
+                link.swap([((number + 1) % workers, own)], [((number - 1) % workers, passed)])
+                if passed.item() != (number - 1) % workers:
+                    raise BigKGEError("a message between two workers came out wrong")
+            values, started = torch.ones(SUMMED_FLOATS, device=self._device), time.perf_counter()
+            self._links[0].sum(values)
+            if not (values == workers).all():
                 raise BigKGEError("a sum across the workers came out wrong")
             return time.perf_counter() - started
 

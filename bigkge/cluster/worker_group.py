@@ -116,7 +116,7 @@ class RayWorkerGroup:
         workers, servers = self._roles["workers"], self._roles["servers"]
         self._wait([(a, a.start_server.remote(job, n, len(servers), len(workers))) for n, a in enumerate(servers)])
         store = None
-        if len(workers) > 1 and not servers and self._attempt.owns_run:
+        if len(workers) > 1 and self._attempt.owns_run:
             on_one_node = len({place["node"] for place in self.places}) == 1
             (store,) = self._wait([(workers[0], workers[0].open_store.remote(len(workers), on_one_node))])
         self._wait([(a, a.start_worker.remote(job, n, workers, self._pool, store)) for n, a in enumerate(workers)])

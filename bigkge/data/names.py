@@ -1,5 +1,6 @@
 """Look names and ids up in a parquet file of names, a batch at a time."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -104,18 +105,28 @@ class Names:
             raise UserError(f"there is no type {shown(type)}; the types are {listed(sorted(types), LISTED_TYPES)}")
         return ids
 
-    def types(self) -> tuple[np.ndarray, list[str | None]]:
-        """Each entity's type as a number, and the types, the commonest first. A graph without types has one, None."""
-        codes, known = [], pa.array([], pa.string())
+    def type_names(self) -> list[str | None]:
+        """The types, the commonest first. A graph without types has one, None."""
+        counts = Counter[str | None]()
         for batch in self._scan(["type"], SCAN_ROWS):
             if batch.num_columns == 0:
-                return np.zeros(len(self), np.uint8), [None]
-            types = batch["type"].cast(pa.string())
-            known = pa.concat_arrays([known, types.unique()]).unique()
-            codes.append(pc.index_in(types, value_set=known).to_numpy().astype(np.min_scalar_type(len(known))))
-        order = np.argsort(-sum(np.bincount(part, minlength=len(known)) for part in codes), kind="stable")
-        renumbered = order.argsort().astype(np.min_scalar_type(len(known)))
-        return np.concatenate([renumbered[part] for part in codes]), known.take(order).to_pylist()
+                return [None]
+            counts.update({own["values"]: own["counts"] for own in batch["type"].value_counts().to_pylist()})
+        return [name for name, _ in counts.most_common()]
+
+    def type_numbers(self, types: list[str | None]) -> Iterator[np.ndarray]:
+        """Each entity's place in `type_names`, in batches."""
+        known, narrow = pa.array(types, pa.string()), np.min_scalar_type(len(types))
+        for batch in self._scan(["type"], SCAN_ROWS):
+            if batch.num_columns == 0:
+                yield np.zeros(len(batch), narrow)
+            else:
+                yield pc.index_in(batch["type"].cast(pa.string()), value_set=known).to_numpy().astype(narrow)
+
+    def types(self) -> tuple[np.ndarray, list[str | None]]:
+        """All of `type_numbers`, and `type_names`."""
+        names = self.type_names()
+        return np.concatenate(list(self.type_numbers(names))), names
 
     def _scan(self, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
         with open_parquet(self.location, ["name"]) as file:

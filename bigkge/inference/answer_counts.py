@@ -1,6 +1,6 @@
 """How often some shards' entities answer each relation in train, as tensors to look counts up in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 from bigkge.inference.context import COLUMN
 from bigkge.kernels import answer_counts
 from bigkge.models.base import Side
-from bigkge.storage.counts import Counts
+from bigkge.storage.counts import Counts, ShardCounts
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,21 @@ class AnswerCounts:
 
     @staticmethod
     def read(stored: Counts, shards: Sequence[int], side: Side, device: str) -> "AnswerCounts":
-        relations, first, parts = stored.buckets.relation_counts.shape[1], np.int64(0), []
-        for own, types in stored.of(shards, COLUMN[side]):
-            keys = (own.rows + first) * relations + own.relations
-            parts.append((keys, own.counts.astype(np.float32), np.bincount(own.rows, minlength=len(types)), types))
-            first += len(types)
-        keys, counts, sizes, types = (np.concatenate(part) for part in zip(*parts, strict=True))
-        tensors = [torch.from_numpy(array).to(device) for array in (keys, counts, starts_of(sizes), types)]
+        return AnswerCounts.joined(stored.of(shards, COLUMN[side]), stored.buckets.relation_counts.shape[1], device)
+
+    @staticmethod
+    def joined(shards: Iterable[tuple[ShardCounts, np.ndarray]], relations: int, device: str) -> "AnswerCounts":
+        """From each shard's counts and its entities' types."""
+        parts, types = zip(*shards, strict=True)
+        starts = starts_of(np.concatenate([part.sizes for part in parts]))
+        keys, first = np.empty(starts[-1], np.int64), 0
+        for part in parts:
+            last = first + len(part.sizes)
+            bases = np.arange(first * relations, last * relations, relations).repeat(part.sizes)
+            np.add(bases, part.relations, keys[starts[first] : starts[last]])
+            first = last
+        counts = np.concatenate([part.counts for part in parts], dtype=np.float32, casting="unsafe")
+        tensors = [torch.from_numpy(array).to(device) for array in (keys, counts, starts, np.concatenate(types))]
         return AnswerCounts(tensors[0], tensors[1], tensors[2], tensors[3], relations)
 
     @property
@@ -44,8 +52,9 @@ class AnswerCounts:
 
     def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The entity, the relation and the count of each entry that is not 0."""
-        entities, relation = np.divmod(self.keys.cpu().numpy(), self.relations)
-        return entities, relation, self.counts.cpu().numpy().astype(np.int64)
+        keys = self.keys.cpu().numpy()
+        entities = keys // self.relations
+        return entities, keys - entities * self.relations, self.counts.cpu().numpy().astype(np.int64)
 
 
 def starts_of(sizes: np.ndarray) -> np.ndarray:

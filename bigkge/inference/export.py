@@ -18,8 +18,6 @@ from bigkge.inference.sources import embed_in_place
 from bigkge.location import Location
 from bigkge.location.outputs import check_file, new_file
 from bigkge.models.base import Side
-from bigkge.storage.arrays import open_arrays
-from bigkge.storage.shards import CODEC
 
 log = logging.getLogger("bigkge")
 
@@ -36,9 +34,8 @@ def entity_blocks(scorer: Scorer) -> Iterator[np.ndarray]:
     for row in range(0, sharding.rows, step):
         first = row * sharding.shards
         block = np.empty((min(step * sharding.shards, sharding.entities - first), scorer.model.dim), np.float32)
-        for shard, stored in enumerate(snapshot.state.shards):
-            with open_arrays(snapshot.graph.folder, stored) as file:
-                part = CODEC.read_rows(file, slice(row, row + step))
+        for shard in range(sharding.shards):
+            part = snapshot.shard_rows(shard, slice(row, row + step))
             block[sharding.ids_at(shard, row + np.arange(len(part))) - first] = part
         yield embed_in_place(scorer.model, block, scorer.device)
 
@@ -61,7 +58,7 @@ def prior_tables(scorer: Scorer, entities: Names, relations: Sequence[str]) -> I
 
     The first row that fits an answer holds: `anchor`, for the query's own entity; `entity`, by name; `type`; `other`.
     """
-    relation_names, types = pa.array(relations, pa.string()), entities.types()[1]
+    relation_names, types = pa.array(relations, pa.string()), entities.type_names()
 
     def table(side: Side, applies_to: str, relation: Tensor, names: Any, score: Callable[[Tensor], Tensor]) -> pa.Table:
         flags = torch.zeros_like(relation, dtype=torch.bool)

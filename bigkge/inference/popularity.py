@@ -6,7 +6,6 @@ Most entities have a count of 0, so the ranks come from the sorted counts, with 
 import numpy as np
 
 from bigkge.inference.scan import ShardScan
-from bigkge.storage.buckets import find_sorted
 
 COUNT_SPAN = 1 << 32  # above any count, so that a group and a count make one sort key
 
@@ -18,9 +17,8 @@ def popular_rivals(shard: ShardScan, counts: np.ndarray) -> np.ndarray:
     """
     side, pair, types, relations = shard.queries.side, shard.queries.pair, shard.allowed.types, shard.counts.relations
     relation = shard.queries.pairs[pair] % relations
-    rows, answered, how_often = shard.counts.entries()
-    offered = find_sorted(shard.rows, rows)[1]  # and of a right type, since they answer the relation
-    rivals = _above_and_level(answered[offered], how_often[offered], relation, counts)
+    _, answered, how_often = shard.entries  # all of a right type, since they answer the relation
+    rivals = _above_and_level(answered, how_often, relation, counts)
     candidates = types.count_allowed(side, relations, shard.ids)[relation] if types else len(shard.rows)
     rivals[1] = np.where(counts == 0, candidates - rivals[0], rivals[1])
 

@@ -80,6 +80,13 @@ class Prior:
         scores[large] = self._scores(counts[large].double(), relation[large])
         return scores
 
+    def of_unseen(self, relation: Tensor, types: Tensor) -> Tensor:
+        """The `scores` (relations, candidates) that candidates of some types have if they never answer a relation."""
+        by_type = self._of_small_counts[..., 0].index_select(0, relation)
+        return (
+            by_type.expand(-1, len(types)).clone() if by_type.shape[1] == 1 else by_type.index_select(1, types.long())
+        )
+
     @cached_property
     def _of_small_counts(self) -> Tensor:
         return self._scores(self.expected, torch.arange(len(self.triples), device=self.triples.device)[:, None, None])

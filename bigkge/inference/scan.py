@@ -147,6 +147,24 @@ class ShardScan:
         return self.scorer.source.answer_counts(self.shard, self.queries.side)
 
     @cached_property
+    def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The counts above 0 of the candidates in the asked relations: each one's candidate, relation and count."""
+        rows, relation, counts = self.counts.entries()
+        is_asked = np.zeros(self.counts.relations, bool)
+        is_asked[self.queries.pairs % len(is_asked)] = True
+        rows, relation, counts = (part[is_asked[relation]] for part in (rows, relation, counts))
+        candidate, is_offered = find_sorted(self.rows, rows)
+        return candidate[is_offered], relation[is_offered], counts[is_offered]
+
+    @cached_property
+    def _entry_priors(self) -> np.ndarray:
+        (candidate, relation, counts), tensor = self.entries, self.scorer.tensor
+        types = self.counts.types[tensor(self.rows[candidate])]
+        return (
+            self.scorer.priors[self.queries.side].scores(tensor(counts).float(), tensor(relation), types).cpu().numpy()
+        )
+
+    @cached_property
     def left_out(self) -> np.ndarray:
         """The sorted keys of the cells that the filter leaves out, other than for their type."""
         keys = self._known(self.allowed.splits, self.allowed.also_known)
@@ -197,8 +215,12 @@ class ShardScan:
         """What is added to the model's scores, (relations, candidates): the prior, and -inf for the wrong types."""
         scorer, side, offsets = self.scorer, self.queries.side, None
         if prior := scorer.priors.get(side):
-            rows, relation = scorer.tensor(self.rows[None, here]), scorer.tensor(relations[:, None])
-            offsets = prior.scores(self.counts.of(rows, relation), relation, self.counts.types[rows])
+            offsets = prior.of_unseen(scorer.tensor(relations), self.counts.types[scorer.tensor(self.rows[here])])
+            candidate, relation, _ = self.entries  # on a large graph, nearly every other count is 0
+            entries = slice(*np.searchsorted(candidate, [here.start, here.stop]))
+            row, is_asked = find_sorted(relations, relation[entries])
+            cells = (row * offsets.shape[1] + candidate[entries] - here.start)[is_asked]
+            offsets.view(-1).index_copy_(0, scorer.tensor(cells), scorer.tensor(self._entry_priors[entries][is_asked]))
         if self.allowed.types:
             right = scorer.tensor(self.allowed.types.allow(side, relations[:, None], self.ids[here]))
             offsets = torch.where(right, 0.0 if offsets is None else offsets, -torch.inf)

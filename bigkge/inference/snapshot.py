@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from bigkge.models.relations import Relations
 from bigkge.storage.arrays import StoredFile, open_arrays
 from bigkge.storage.manifest import State
 from bigkge.storage.sharding import Sharding
-from bigkge.storage.shards import CODEC
+from bigkge.storage.shards import CODECS, STATE, VECTORS, ShardCodec, Storage
+
+HUBS = "hubs"  # their group in a state's file of relations
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,23 @@ class Graph:
     settings: ModelSettings
     counts: StoredFile | None = None  # a run of format version 1 has none
     prior: PriorScale | None = None  # in a run that has one
+    storage: Storage = "fp32"
+
+    @property
+    def codec(self) -> ShardCodec:
+        return CODECS[self.storage]
+
+
+@dataclass(frozen=True)
+class HubValues:
+    """The entities that every worker trains a copy of. These values replace their rows in the shards' files."""
+
+    ids: np.ndarray  # ascending
+    vectors: np.ndarray
+    state: np.ndarray
+
+    def arrays(self) -> list[tuple[str, np.ndarray]]:
+        return [(f"{HUBS}/ids", self.ids), (f"{HUBS}/{VECTORS}", self.vectors), (f"{HUBS}/{STATE}", self.state)]
 
 
 @dataclass(frozen=True)
@@ -78,15 +97,46 @@ class Snapshot:
 
         return read
 
+    @cached_property
+    def hubs(self) -> HubValues | None:
+        with open_arrays(self.graph.folder, self.state.relations) as file:
+            return (
+                HubValues(*(file.read(f"{HUBS}/{name}") for name in ("ids", VECTORS, STATE)))
+                if file.has(HUBS)
+                else None
+            )
+
+    def values_of(self, ids: np.ndarray) -> HubValues:
+        """Some entities' vectors and optimiser state."""
+        sharding = self.graph.sharding
+        values = HubValues(
+            ids, np.empty((len(ids), self.graph.settings.dim), np.float32), np.empty(len(ids), np.float32)
+        )
+        for read, into in ((self.shard, values.vectors), (self.shard_state, values.state)):
+            gather(sharding, ids, read, into, range(sharding.shards))
+        return values
+
     def shard(self, shard: int) -> np.ndarray:
         """A shard's vectors, before the model embeds them."""
         with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
-            return CODEC.read_vectors(file)
+            return self._with_hubs(self.graph.codec.read_vectors(file), shard)
+
+    def shard_rows(self, shard: int, rows: slice) -> np.ndarray:
+        """Some of a shard's vectors. Only the whole has a checksum, so read that first."""
+        with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
+            return self._with_hubs(self.graph.codec.read_rows(file, rows), shard, rows.start)
 
     def shard_state(self, shard: int) -> np.ndarray:
         """A shard's optimiser state."""
         with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
-            return CODEC.read_state(file)
+            return self._with_hubs(self.graph.codec.read_state(file), shard)
+
+    def _with_hubs(self, values: np.ndarray, shard: int, first_row: int = 0) -> np.ndarray:
+        if hubs := self.hubs:
+            shards, rows = self.graph.sharding.locate(hubs.ids)
+            here = (shards == shard) & (first_row <= rows) & (rows < first_row + len(values))
+            values[rows[here] - first_row] = (hubs.vectors if values.ndim == 2 else hubs.state)[here]
+        return values
 
 
 def gather(

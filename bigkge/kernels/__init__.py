@@ -11,6 +11,7 @@ from bigkge.kernels.losses import Loss
 from bigkge.kernels.operations import (
     add_offsets,
     answer_counts,
+    answers_by_relation,
     attend,
     attend_to_context,
     better_and_tied,
@@ -43,6 +44,7 @@ __all__ = [
     "adagrad_step",
     "add_offsets",
     "answer_counts",
+    "answers_by_relation",
     "attend",
     "attend_to_context",
     "better_and_tied",

@@ -1,11 +1,13 @@
 """When a tuned kernel can't be built, or fails its check: one warning, and the reference's result in its place."""
 
 import logging
+import re
 import threading
 
 log = logging.getLogger("bigkge")
 
 LONGEST_CAUSE = 200  # characters of a compiler's message that are shown
+COLOUR = r"\x1b\[[0-9;]*m"  # which numba puts in its messages
 
 _lock = threading.Lock()
 _first_failure: str | None = None
@@ -16,7 +18,7 @@ class BuildError(Exception):
 
     @staticmethod
     def of(kernel: str, cause: Exception) -> "BuildError":
-        words = " ".join(str(cause).split())
+        words = " ".join(re.sub(COLOUR, "", str(cause)).split())
         return BuildError(f"{kernel}: {type(cause).__name__}: {words[:LONGEST_CAUSE]}")
 
 

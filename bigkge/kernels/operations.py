@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bigkge.kernels.dispatch import run
+from bigkge.kernels.reference import answers as sorted_answers
 from bigkge.kernels.reference import (
     attention,
     context,
@@ -172,6 +173,14 @@ def answer_counts(
     each entity's keys begin.
     """
     return run(known.answer_counts, keys, starts, counts, relations, *torch.broadcast_tensors(entities, relation))
+
+
+def answers_by_relation(keys: Tensor, starts: Tensor, counts: Tensor, relations: int) -> tuple[Tensor, Tensor]:
+    """The entities of a table as in `answer_counts`, as int32: by relation, and each as many times as its count.
+
+    Also gives where each relation's begin: (relations + 1,).
+    """
+    return run(sorted_answers.answers_by_relation, keys, starts, counts, relations)
 
 
 def better_and_tied(scores: Tensor, true: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ RUN = Layout(
     keys=("format_version", "config", "fingerprint", "latest"),
     files=(
         *(r"manifest\.json", r"config\.yaml", r"history\.jsonl", r"metrics\.json", r"(entities|relations)\.parquet"),
-        *(r"(edges|counts)\.h5", f"shards/{STATE_FILE}", *_GUARDS),
+        *(r"(edges|counts|hubs)\.h5", f"shards/{STATE_FILE}", *_GUARDS),
     ),
     trees=(f"working/{ATTEMPT_FOLDER}",),
     nested={OWN_DATASET: DATASET},

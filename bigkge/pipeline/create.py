@@ -23,7 +23,7 @@ from bigkge.pipeline.run_folder import (
     storable,
     upgraded,
 )
-from bigkge.pipeline.sizing import Workload
+from bigkge.pipeline.sizing import Budget, Workload
 from bigkge.pipeline.workers import memory_budget
 from bigkge.storage.arrays import StoredFile
 from bigkge.storage.bucketing import Splits, write_buckets
@@ -40,7 +40,7 @@ LEAST_TO_PREPARE = 600 * MB  # below this DuckDB fails on ordinary files
 
 def create_run(
     worker_group: WorkerGroup, attempt: Attempt, config: Config, overrides: Overrides
-) -> tuple[Job, Config, Manifest]:
+) -> tuple[Job, Config, Manifest, Budget]:
     """Make a new run: prepare, size, bucket and initialise it. The caller commits the manifest."""
     folder = attempt.folder
     remove_unfinished(folder, RUN, Location.of(config.data) if config.data else None)
@@ -75,11 +75,14 @@ def create_run(
     names = copy_names(dataset, folder, working)
 
     buckets = Buckets(folder, edges, sharding, working)
-    counts = StoredFile(COUNTS, write_counts(working / COUNTS, buckets, dataset.entity_names.types()[0]))
+    types = dataset.entity_names.type_names()
+    counts = StoredFile(
+        COUNTS, write_counts(working / COUNTS, buckets, dataset.entity_names.type_numbers(types), len(types))
+    )
     (folder / COUNTS).put(working / COUNTS)
     _check_weights(buckets, weights)
     relations = relations_of(buckets.relation_counts, implies)
-    graph = Graph(folder, edges, sharding, relations, config.model, counts, config.train.prior_scale)
+    graph = Graph(folder, edges, sharding, relations, config.model, counts, config.train.prior_scale, config.storage)
     resident = workload_of(config, buckets, workload.warm_bytes).choose(memory, sharding.shards, config.resident)[1]
     config = config.replace({"shards": sharding.shards, "resident": resident})
     del buckets
@@ -100,7 +103,7 @@ def create_run(
         names=names,
         latest=initialise(worker_group, job, warm, resident),
     )
-    return job, config, manifest
+    return job, config, manifest, memory
 
 
 def workload_of(config: Config, buckets: Buckets, warm_bytes: int = 0) -> Workload:

@@ -25,6 +25,7 @@ FEWEST_EPOCHS = 10
 FIXED_TRIPLES, MOST_FIXED_EPOCHS = 3e6, 50  # where it can't: without a prior or a valid split, and in a sweep
 STOPPABLE_TRIPLES, MOST_STOPPABLE_EPOCHS = 1e7, 100
 
+HALF_PRECISION_VALUES = 10**9  # with more in the entities' vectors, moving them takes a good part of an epoch
 SMALL_TRIPLES = 500_000
 LARGE_ENTITIES = 100_000
 SPARSE_TRIPLES_PER_ENTITY = 8
@@ -67,7 +68,7 @@ class GraphSize:
             relations=dataset.relations,
             triples=dataset.triples["train"],
             has_valid=dataset.triples["valid"] > 0,
-            has_types=len(dataset.entity_names.types()[1]) > 1,
+            has_types=len(dataset.entity_names.type_names()) > 1,
         )
 
     @property
@@ -100,6 +101,8 @@ def fit_to_graph(config: Config, overrides: Overrides, graph: GraphSize) -> Conf
     config = with_defaults(
         {"train.epochs": fixed_epochs(graph.triples), "train.batch_size": _batch_size(config, graph)}
     )
+    if graph.entities * config.model.dim > HALF_PRECISION_VALUES and not config.train.freeze:
+        config = with_defaults({"storage": "bf16"})
     if config.train.prior and config.train.n3 and "train.batch_size" not in overrides:
         faster = max(config.train.batch_size / TrainSettings().batch_size, 1) ** RELATION_RATE_BY_BATCH
         config = with_defaults({"train.relation_rate": rounded(config.train.relation_rate * faster)})

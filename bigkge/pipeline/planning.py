@@ -1,6 +1,8 @@
 """Estimates what a run would need, without making it."""
 
+import math
 import time
+import timeit
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,8 +13,10 @@ from bigkge.config import RELATION_WEIGHT, Config, Overrides, parse, with_paths
 from bigkge.data.generate import generate
 from bigkge.errors import UserError
 from bigkge.hardware import free_memory, local_device, usable_cores
+from bigkge.inference.answer_counts import AnswerCounts
 from bigkge.location import Location
 from bigkge.models.base import TwoStageSettings
+from bigkge.models.registry import model_class
 from bigkge.pipeline.defaults import GraphSize, fit_to_graph
 from bigkge.pipeline.inputs import obtain_dataset
 from bigkge.pipeline.run import Run
@@ -20,15 +24,20 @@ from bigkge.pipeline.sizing import Budget, Workload
 from bigkge.pipeline.train import train
 from bigkge.pipeline.workers import place
 from bigkge.storage.arrays import StoredFile, open_arrays, write_arrays
+from bigkge.storage.counts import ShardCounts
 from bigkge.training.known import KnownAnswers
+from bigkge.training.sampling import RelationAnswers
 from bigkge.training.schedule import group_count
 
 COUNTS = ("entities", "relations", "triples")
 MAX_RELATIONS = 10**7
 SAMPLE_RELATIONS = 1000
-SAMPLE_STEPS = 100
-SAMPLE_EPOCHS = 5  # for each stage; their median is steady on a machine that is not
-SAMPLE_TABLE_BYTES = 128 << 20  # well past the processor's caches
+SAMPLE_TRIPLES, HEAVY_SAMPLE_TRIPLES = 1 << 16, 1 << 13  # or else the triples of SAMPLE_STEPS, if those are more
+SAMPLE_STEPS = 4
+SAMPLE_EPOCHS = 3  # for each stage; the quickest counts, since the first also loads the kernels
+SAMPLE_TABLE_BYTES = 64 << 20  # past the processor's caches
+SAMPLE_INDEX = 1 << 19  # triples or pairs that are indexed
+MOVES_PER_VISIT = 0.6  # groups, each way, in the order of `plan_epoch`
 
 
 def plan(overrides: Overrides) -> dict[str, Any]:
@@ -45,7 +54,8 @@ def plan(overrides: Overrides) -> dict[str, Any]:
         gpu = (config.memory or free_memory(local_device("cuda"))) if config.device == "cuda" else None
         memory = Budget(config.memory or free_memory("cpu") // max(config.workers or 0, 1), gpu)
         shards, resident = workload.choose(memory, config.shards, config.resident)
-        seconds = _epoch_seconds(config, workload, shards, resident, Path(temporary))
+        slots = workload.slots(memory, shards, resident)
+        seconds = _epoch_seconds(config, workload, shards, resident, slots, Path(temporary))
     first = min(getattr(config.model, "first_stage_epochs", 0), config.train.epochs)
     return {
         **dict(zip(COUNTS, (entities, relations, triples), strict=True)),
@@ -54,8 +64,8 @@ def plan(overrides: Overrides) -> dict[str, Any]:
         "resident": resident,
         "workers": config.workers,
         "table_bytes": workload.table_bytes,
-        "memory_bytes": workload.peak_bytes(shards, resident),
-        "gpu_memory_bytes": workload.gpu_bytes(shards, resident),
+        "memory_bytes": workload.peak_bytes(shards, resident, slots),
+        "gpu_memory_bytes": workload.gpu_bytes(shards, resident, slots),
         "disk_bytes": workload.disk_bytes(validating=bool(config.eval.every)),
         "epochs": config.train.epochs,
         "epoch_seconds": seconds[-1],
@@ -78,41 +88,69 @@ def _counts(overrides: Overrides, config: Config, temporary: Location) -> tuple[
     return entities, relations, triples
 
 
-def _epoch_seconds(config: Config, workload: Workload, shards: int, resident: int, folder: Path) -> list[float]:
+def _epoch_seconds(
+    config: Config, workload: Workload, shards: int, resident: int, slots: int, folder: Path
+) -> list[float]:
     """An epoch's time in each stage, from a worker's speed on a generated graph of a visit's shape, and the disk's."""
-    entities = max(2, min(workload.entities * resident // shards, SAMPLE_TABLE_BYTES // (4 * workload.dim)))
+    groups, workers, (write, sync, read) = (
+        group_count(shards, resident),
+        max(workload.workers, 1),
+        _seconds_per_byte(folder),
+    )
+    stored, visits = workload.entities * workload.stored_row_bytes, math.comb(groups, 2)
+    beside_steps = stored * (write + sync)
+    # Another thread moves shards and indexes the next visit, but on the same cores. A hand-over costs about a read.
+    if slots < shards:
+        beside_steps += (
+            visits * MOVES_PER_VISIT * stored / groups * (read + (write if workers * slots <= shards else 0))
+        )
+    if workload.with_known:
+        beside_steps += visits * workload.triples * (2 / groups) ** 2 * _seconds_per_known_triple()
+    if workload.uses_counts:
+        beside_steps += visits * workload.pairs * 2 / groups * _seconds_per_pair(workload.relations)
+    stepping = _seconds_per_triple(config, workload, resident / shards, folder)
+    return ((stepping * workload.triples + beside_steps) / min(workers, max(1, groups // 2))).tolist()
+
+
+def _seconds_per_triple(config: Config, workload: Workload, resident_share: float, folder: Path) -> np.ndarray:
+    """In each stage, the time of the steps alone."""
+    entities = max(2, min(int(workload.entities * resident_share), SAMPLE_TABLE_BYTES // (4 * workload.dim)))
     relations = min(workload.relations, SAMPLE_RELATIONS)
-    triples = min(workload.triples, SAMPLE_STEPS * config.train.batch_size, entities * (entities - 1) * relations)
+    enough = HEAVY_SAMPLE_TRIPLES if model_class(config.model.name).has_heavy_step else SAMPLE_TRIPLES
+    triples = min(
+        workload.triples, max(enough, SAMPLE_STEPS * config.train.batch_size), entities * (entities - 1) * relations
+    )
     generate(Location(str(folder / "sample")), entities=entities, triples=triples, relations=relations, valid=0, test=0)
     stages = 2 if isinstance(config.model, TwoStageSettings) else 1
     workers = max(config.workers or 0, 1)
     sample = {key: value for key, value in config.flat().items() if key.startswith(("model.", "train.", "precision"))}
     sample |= {"data": str(folder / "sample"), "out": str(folder / "run"), "shards": 1, "workers": 0, "eval.every": 0}
-    sample |= {"train.epochs": 1 + SAMPLE_EPOCHS * stages, "train.freeze": False, "train.patience": None}
+    sample |= {"train.epochs": SAMPLE_EPOCHS * stages, "train.freeze": False, "train.patience": None}
     sample |= {"threads": config.threads or max(1, usable_cores() // workers), "device": config.device}
     sample |= {"kernels": config.kernels}
-    sample |= {"model.first_stage_epochs": 1 + SAMPLE_EPOCHS} if stages == 2 else {}
+    sample |= {"model.first_stage_epochs": SAMPLE_EPOCHS} if stages == 2 else {}
     sample = {key: value for key, value in sample.items() if not key.startswith(("model.rules", RELATION_WEIGHT))}
     train(sample)
-    epochs = np.median(np.reshape([record["seconds"] for record in Run(folder / "run").history[1:]], (stages, -1)), 1)
-    write, sync, read = _seconds_per_byte(folder)
-    stepping = np.maximum(epochs - (write + sync) * entities * (workload.dim + 1) * 4, epochs / 10) / triples
-    groups = group_count(shards, resident)
-    beside_steps = workload.table_bytes * (write + sync)
-    if groups > 1:
-        # A visit moves one group each way and indexes its triples. Another thread does that, but on the same cores.
-        moving = workload.table_bytes / groups * (write + read)
-        indexing = workload.triples * (2 / groups) ** 2 * _seconds_per_indexed_triple()
-        beside_steps += groups * (groups - 1) / 2 * (moving + indexing)
-    return ((stepping * workload.triples + beside_steps) / min(workers, max(1, groups // 2))).tolist()
+    seconds = np.reshape([record["seconds_training"] for record in Run(folder / "run").history], (stages, -1))
+    return np.asarray(seconds.min(1) / triples)
 
 
-def _seconds_per_indexed_triple() -> float:
-    heads, tails = np.random.default_rng(0).integers(1 << 18, size=(2, 1 << 19), dtype=np.int32)
+def _seconds_per_known_triple() -> float:
+    entities = SAMPLE_INDEX // 2
+    heads, tails = np.random.default_rng(0).integers(entities, size=(2, SAMPLE_INDEX), dtype=np.int32)
     started = time.perf_counter()
     for anchors, answers in ((heads, tails), (tails, heads)):
-        KnownAnswers.of(anchors, np.zeros_like(anchors), answers, 1 << 18, 1)
-    return (time.perf_counter() - started) / len(heads)
+        KnownAnswers.of(anchors, np.zeros_like(anchors), answers, entities, 1)
+    return (time.perf_counter() - started) / SAMPLE_INDEX
+
+
+def _seconds_per_pair(relations: int) -> float:
+    relation, ones = np.random.default_rng(0).integers(relations, size=SAMPLE_INDEX), np.ones(SAMPLE_INDEX, np.uint8)
+    shard = ShardCounts(ones, relation, ones), np.zeros_like(ones)
+    seconds = timeit.repeat(
+        lambda: RelationAnswers.of(AnswerCounts.joined([shard], relations, "cpu")), number=1, repeat=2
+    )
+    return min(seconds) / SAMPLE_INDEX
 
 
 def _seconds_per_byte(folder: Path) -> tuple[float, float, float]:

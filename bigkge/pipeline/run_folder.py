@@ -88,7 +88,16 @@ def relations_of(counts: np.ndarray, rules: list[tuple[int, int]]) -> Relations:
 def graph_of(manifest: Manifest, config: Config, folder: Location) -> Graph:
     sharding = Sharding(manifest.entities, len(manifest.latest.shards), config.seed)
     relations = relations_of(np.array(manifest.relation_counts), manifest.implies)
-    return Graph(folder, manifest.edges, sharding, relations, config.model, manifest.counts, config.train.prior_scale)
+    return Graph(
+        folder,
+        manifest.edges,
+        sharding,
+        relations,
+        config.model,
+        manifest.counts,
+        config.train.prior_scale,
+        config.storage,
+    )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from bigkge.config import Config, Overrides
@@ -17,9 +18,13 @@ from bigkge.pipeline.inputs import relation_weights
 from bigkge.pipeline.model_size import parameter_bytes
 from bigkge.pipeline.prior_weight import best_prior_weight
 from bigkge.pipeline.run_folder import METRICS, begin_training, checked_names, graph_of, storable
+from bigkge.pipeline.sizing import Budget
 from bigkge.pipeline.stored_run import StoredRun
 from bigkge.pipeline.workers import memory_budget, scorers_of
+from bigkge.storage.arrays import StoredFile
 from bigkge.storage.buckets import SPLITS, Buckets
+from bigkge.storage.counts import Counts
+from bigkge.storage.hubs import HUBS, write_hubs
 from bigkge.storage.manifest import Manifest, State, commit
 from bigkge.training.driver import Driver, Observer, comparable, finished, restore
 from bigkge.training.schedule import group_count
@@ -38,6 +43,7 @@ class Session:
     config: Config
     manifest: Manifest
     confirm: Callable[[], None]
+    memory: Budget
 
     @staticmethod
     def open(
@@ -51,7 +57,7 @@ class Session:
         """Make the run if there is no `manifest`, or else bring the workers to its last commit."""
         folder = attempt.folder
         if manifest is None:
-            job, config, manifest = create_run(worker_group, attempt, config, overrides)
+            job, config, manifest, memory = create_run(worker_group, attempt, config, overrides)
         else:
             graph = graph_of(manifest, config, folder)
             weights = relation_weights(config, checked_names(manifest, folder, "relation"))
@@ -63,7 +69,7 @@ class Session:
             config = config.replace({"resident": workload.choose(memory, config.shards, resident)[1]})
             worker_group.start(job)
             restore(worker_group, manifest.latest)
-        session = Session(worker_group, job, config, manifest, confirm)
+        session = Session(worker_group, job, config, manifest, confirm, memory)
         session.commit(manifest.replace(config=storable(config, folder)))
         begin_training(session.manifest, folder)
         return session
@@ -88,6 +94,7 @@ class Session:
             commit_seconds=60 * config.commit_minutes,
             observer=observer,
         )
+        slots = cache(partial(workload_of(config, buckets).slots, self.memory, graph.sharding.shards))
         self._announce()
         while True:
             if self._validation_is_due():
@@ -95,7 +102,20 @@ class Session:
             if finished(self.manifest, config.model, config.train):
                 self._choose_prior_weight(buckets)
                 return self._conclude(buckets)
-            driver.train_epoch(self.manifest, config.resident)
+            self._find_hubs(buckets)
+            driver.train_epoch(self.manifest, config.resident, slots)
+
+    def _find_hubs(self, buckets: Buckets) -> None:
+        """Add the hubs to the run, before its first epoch that streams shards."""
+        manifest, graph, working = self.manifest, self.job.graph, self.job.attempt.working
+        if (
+            self.job.may_have_hubs
+            and self.config.resident != self.config.shards
+            and not (manifest.hubs or manifest.underway)
+        ):
+            hubs = StoredFile(HUBS, write_hubs(working / HUBS, Counts(graph.folder, graph.counts, buckets)))
+            (graph.folder / HUBS).put(working / HUBS)
+            self.commit(manifest.replace(hubs=hubs))
 
     def _announce(self) -> None:
         config, manifest = self.config, self.manifest

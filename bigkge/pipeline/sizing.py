@@ -12,10 +12,11 @@ from bigkge.pipeline.defaults import GraphSize
 from bigkge.pipeline.model_size import FLOAT, MB, PROCESS_BYTES, RELATION_COPIES, ModelSize, in_units, too_small
 from bigkge.storage.bucketing import BYTES_PER_TRIPLE
 from bigkge.storage.counts import types_kept_apart
+from bigkge.storage.hubs import most_hubs
 from bigkge.storage.sharding import MAX_ENTITIES, MAX_SHARDS
-from bigkge.storage.shards import CODEC
+from bigkge.storage.shards import CODECS
 from bigkge.training.known import MAX_KEY
-from bigkge.training.resident import slot_count
+from bigkge.training.resident import fewest_slots
 from bigkge.training.schedule import group_count
 
 RAY_BYTES = 80 * MB  # what Ray adds to a worker's process, as measured
@@ -33,14 +34,17 @@ ENTITY_INDEX = SIDES * INDEX + 2 * INDEX  # where its known answers begin; and t
 TRIPLE_INDEX = SIDES * INDEX  # its keys among the known answers
 GPU_SORT = 4 * INDEX  # for each triple: torch sorts into new keys and places, through a buffer of each
 # These are for the visit under way only.
-ENTITY_ROW = INDEX + INDEX // 2  # its row of the table; and half as much again while the rows are joined
+ENTITY_ROW = INDEX  # its row of the table
 TRIPLE_ORDER = 2 * INDEX  # its place in the shuffled order, and that order cut into chunks
 TRIPLE_SORT = 2 * INDEX  # two more copies of the order, where it is sorted by relation
 DEGREE_SAMPLER = SIDES * INDEX + 3 * INDEX  # for each entity: its bounds; and its degree and width while they are made
 # Answer counts. A pair is an entity and a relation that it answers on one side.
-ENTITY_COUNTS = SIDES * (INDEX + 1)  # where its pairs begin, and its type
-PAIR_INDEX = 2 * INDEX + 2 * 4  # its key and running sum; its count and entity
-PAIR_SORT = 5 * INDEX  # while one side's pairs are sorted or counted: entity, relation, count, order and a copy
+ENTITY_COUNTS = SIDES * (INDEX + 1) + 1  # where its pairs begin, and its type; and whether it is a hub
+PAIR_INDEX = INDEX + 4  # its key and its count
+PAIR_READ = 6  # as it is stored, while one side's pairs are read
+ANSWER = 4  # for each of the graph's triples that a visit's entity is in: the entity, to be drawn as a negative
+PAIR_SORT = 5 * INDEX  # while one shard's pairs are sorted or counted: entity, relation, count, order and a copy
+HUB_COPIES = 6  # of a hub's row: as trained, as last merged, and in a merge
 
 BUCKET = (
     10 * INDEX
@@ -61,7 +65,7 @@ READING_BYTES = 60 * MB  # of the batches that bucketing reads
 LEAST_TO_SORT = 20 * MB
 MOST_TRIPLES_TO_SORT = 4_000_000  # larger parts are no quicker
 SPILLS = 3  # copies of the edges on disk while they are bucketed: two spills and the file
-STORED_PAIR = 12  # bytes on disk: row, relation and count
+STORED_PAIR = 6  # bytes on disk, for its relation, its count and its part of its entity's
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class Workload:
     warm_bytes: int  # that the source of a warm start takes, or 0
     with_known: bool  # whether a visit indexes its known answers
     on_gpu: bool
+    stored_row_bytes: int  # of one entity in a shard's file
     hub: int = 0  # how many more triples the fullest shard is in than the mean one
 
     @staticmethod
@@ -111,6 +116,7 @@ class Workload:
             warm_bytes=warm_bytes,
             with_known=bool(config.train.mask or config.train.by_degree or model.neighbours),
             on_gpu=config.device == "cuda",
+            stored_row_bytes=CODECS[config.storage].row_bytes(config.model.dim),
         )
 
     @property
@@ -142,7 +148,7 @@ class Workload:
         triples = self.triples * share**2 + self.hub * share
         return resident * self._rows(shards), triples, self.pairs * share if self.uses_counts else 0
 
-    def _resident_bytes(self, shards: int, resident: int) -> int:
+    def _resident_bytes(self, shards: int, resident: int, slots: int | None) -> int:
         """What training holds on its device, besides the model: shards, their index, and a step."""
         (entities, triples, pairs), visits = self._visit_sizes(shards, resident), 1 if resident >= shards else 2
         index = ENTITY_ROW * entities + (visits * EDGE + TRIPLE_ORDER + (GPU_SORT if self.on_gpu else 0)) * triples
@@ -151,24 +157,30 @@ class Workload:
         if self.by_degree:
             index += DEGREE_SAMPLER * entities
         if self.uses_counts:
-            index += visits * (ENTITY_COUNTS * entities + PAIR_INDEX * pairs) + PAIR_SORT * pairs / SIDES
-            index += TRIPLE_SORT * triples
-        table = slot_count(shards, resident) * self._rows(shards) * self._row_bytes
+            answers = SIDES * self.triples * resident / shards + self.hub
+            index += visits * (ENTITY_COUNTS * entities + PAIR_INDEX * pairs + ANSWER * answers)
+            index += PAIR_READ * pairs / SIDES + TRIPLE_SORT * triples
+            index += (visits - 1) * HUB_COPIES * most_hubs(self.entities) * self._row_bytes
+        if self.on_gpu:
+            index += GPU_SORT * pairs / SIDES
+        # A shard that is encoded, or that comes from another worker, passes through a buffer.
+        buffers = (self.stored_row_bytes < self._row_bytes) + (self.workers > 1)
+        table = (slots or fewest_slots(shards, resident)) * self.slot_bytes(shards) + buffers * self._rows(
+            shards
+        ) * self.stored_row_bytes
         return int(table + SLACK * (self.model.step_bytes + index))
 
-    def training_bytes(self, shards: int, resident: int) -> int:
+    def training_bytes(self, shards: int, resident: int, slots: int | None = None) -> int:
         schedule = RESIDENT_BUCKET * resident**2 + VISIT * math.comb(group_count(shards, resident), 2)
         if not self.on_gpu:
-            return self.fixed_bytes(shards) + schedule + self._resident_bytes(shards, resident)
+            return self.fixed_bytes(shards) + schedule + self._resident_bytes(shards, resident, slots)
         entities, triples, pairs = self._visit_sizes(shards, resident)
-        on_their_way = (
-            self._rows(shards) * self._row_bytes + ENTITY_ROW * entities + EDGE * triples + PAIR_INDEX * pairs
-        )
+        on_their_way = 3 * self.slot_bytes(shards) + ENTITY_COUNTS * entities + EDGE * triples + PAIR_INDEX * pairs
         return int(self.fixed_bytes(shards) + schedule + SLACK * on_their_way)
 
-    def gpu_bytes(self, shards: int, resident: int) -> int:
+    def gpu_bytes(self, shards: int, resident: int, slots: int | None = None) -> int:
         """What a worker holds on its GPU, besides the room that `free_memory` keeps for working."""
-        return self._model_bytes + self._resident_bytes(shards, resident) if self.on_gpu else 0
+        return self._model_bytes + self._resident_bytes(shards, resident, slots) if self.on_gpu else 0
 
     def evaluation_bytes(self, shards: int) -> int:
         neighbours = self.model.neighbours
@@ -177,12 +189,12 @@ class Workload:
         cached = min(KEPT_BYTES, self.table_bytes + ENTITY_COUNTS * self.entities + PAIR_INDEX * self.pairs)
         all_queries = VECTORS_PER_TRIPLE * FLOAT * self.dim * self.triples + self.model.query_bytes
         queries = min(WORKING_BYTES * (CONTEXT_WORK if neighbours else 1), all_queries)
-        return self.fixed_bytes(shards) + shard + cached + queries + self.entities // 8  # a bit: whether it is in train
+        return self.fixed_bytes(shards) + shard + cached + queries
 
     def starting_bytes(self, shards: int, resident: int) -> int:
         """What it takes to bucket the triples, and then to give the shards their starting values."""
         to_sort = min(READING_BYTES + LEAST_TO_SORT, self.triples * BYTES_PER_TRIPLE)
-        bucketing = PROCESS_BYTES + self.entities + BUCKET * shards**2 + to_sort  # a byte: whether it is in train
+        bucketing = PROCESS_BYTES + self.entities // 8 + BUCKET * shards**2 + to_sort  # a bit: whether it is in train
         if not self.warm_bytes:
             return bucketing
         group = max(1, resident // 2) * self._rows(shards) * (self._row_bytes + WARM_ROW)
@@ -191,7 +203,7 @@ class Workload:
 
     def bucketing_bytes(self, memory: int, shards: int) -> int:
         """What sorting may use, out of a budget."""
-        left = memory - PROCESS_BYTES - self.entities - BUCKET * shards**2 - READING_BYTES
+        left = memory - PROCESS_BYTES - self.entities // 8 - BUCKET * shards**2 - READING_BYTES
         return min(max(left, LEAST_TO_SORT), MOST_TRIPLES_TO_SORT * BYTES_PER_TRIPLE)
 
     def fits(self, budget: Budget, shards: int, resident: int) -> bool:
@@ -199,21 +211,29 @@ class Workload:
             budget.gpu or 0
         )
 
-    def peak_bytes(self, shards: int, resident: int) -> int:
+    def peak_bytes(self, shards: int, resident: int, slots: int | None = None) -> int:
         """The most that a worker holds on the host."""
-        phases = self.starting_bytes(shards, resident), self.training_bytes(shards, resident)
+        phases = self.starting_bytes(shards, resident), self.training_bytes(shards, resident, slots)
         return max(*phases, self.evaluation_bytes(shards))
 
     def disk_bytes(self, validating: bool) -> int:
-        """The last commit and the one being made, the best state, and the buckets with their spills."""
+        """The last commit and the next, the best state, the hubs' edges, and the buckets with their spills."""
         relations = 2 * self.model.parameter_bytes + self.model.network_bytes  # with the optimiser's state
-        states = (3 if validating else 2) * (self.entities * CODEC.row_bytes(self.dim) + relations)
-        return max(states + EDGE * self.triples + STORED_PAIR * self.pairs, SPILLS * EDGE * self.triples)
+        states = (3 if validating else 2) * (self.entities * self.stored_row_bytes + relations)
+        return max(states + 2 * EDGE * self.triples + STORED_PAIR * self.pairs, SPILLS * EDGE * self.triples)
 
-    def traffic_bytes(self, shards: int, resident: int) -> int:
-        """What an epoch reads and writes."""
-        passes = 1 if resident >= shards else group_count(shards, resident) + 1
-        return passes * self.entities * CODEC.row_bytes(self.dim)
+    def slots(self, budget: Budget, shards: int, resident: int) -> int:
+        """How many shards a worker keeps: as many as fit, up to enough for the workers to hold the table together."""
+        fewest, enough = fewest_slots(shards, resident), math.ceil(shards / max(self.workers, 1)) + resident // 2
+        spare = (
+            (budget.gpu or 0) - self.gpu_bytes(shards, resident)
+            if self.on_gpu
+            else budget.host - self.training_bytes(shards, resident)
+        )
+        return max(fewest, min(shards, enough, fewest + spare // self.slot_bytes(shards)))
+
+    def slot_bytes(self, shards: int) -> int:
+        return self._rows(shards) * self._row_bytes
 
     def choose(self, budget: Budget, shards: int | None, resident: int | None) -> tuple[int, int]:
         """The shards, and as many resident as fit, around what the user has set."""

@@ -60,7 +60,7 @@ def train(overrides: Overrides, observer: Observer | None = None) -> dict[str, A
 
 
 def inherited(overrides: Overrides) -> Overrides:
-    """The settings that a run takes from the run that it starts from: its model, and whether it has a prior."""
+    """The settings that a run takes from the run that it starts from: its model, its storage and its prior."""
     if not overrides.get("init") or starts_from_vectors(overrides["init"]):
         return {}
     earlier = StoredRun(Location.of(overrides["init"])).config
@@ -69,6 +69,7 @@ def inherited(overrides: Overrides) -> Overrides:
     model = {
         key: value for key, value in earlier.flat().items() if key.startswith("model.") and "stage_epochs" not in key
     }
+    model["storage"] = earlier.storage
     # Vectors that were trained beside a prior rank badly without it, and the reverse.
     return model if asks_for_other_loss(overrides) else model | {"train.prior": earlier.train.prior}
 

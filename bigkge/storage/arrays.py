@@ -87,6 +87,13 @@ class ArrayFile:
 
     def __init__(self, file: h5py.File, location: Location) -> None:
         self._file, self._location = file, location
+        self.bytes_read = 0
+
+    def has(self, name: str) -> bool:
+        return name in self._file
+
+    def length(self, name: str) -> int:
+        return len(self._file[name])
 
     def names(self, group: str) -> list[str]:
         return list(self._file[group]) if group in self._file else []
@@ -98,6 +105,7 @@ class ArrayFile:
             raise DamagedFile.at(self._location, f"corrupt ({name} has the wrong shape)")
         if array.size:
             dataset.read_direct(array)
+        self.bytes_read += array.nbytes
         if _checksum(array) != dataset.attrs["checksum"]:
             raise DamagedFile.at(self._location, f"corrupt ({name} does not match its checksum)")
         return array

@@ -102,7 +102,7 @@ def _counted(
 ) -> Iterator[Edges[np.ndarray]]:
     """Fill in each edge's `count`, and store what else is counted on the way."""
     distinct = {HEAD: np.zeros(relations, np.int64), TAIL: np.zeros(relations, np.int64)}
-    triples, seen, total_weight = np.zeros(relations, np.int64), np.zeros(entities, bool), 0.0
+    triples, seen, total_weight = np.zeros(relations, np.int64), np.zeros(entities // 8 + 1, np.uint8), 0.0
 
     def count(batches: EdgeBatches, column: int) -> Iterator[Edges[np.ndarray]]:
         def pairs(edges: Edges[np.ndarray]) -> np.ndarray:
@@ -112,7 +112,7 @@ def _counted(
             unique, inverse, counts = np.unique(pairs(edges), return_inverse=True, return_counts=True)
             edges.count[:] += counts.astype(np.int32)[inverse]
             distinct[column] += np.bincount(unique % relations, minlength=relations)
-            seen[unique // relations] = True
+            _set_bits(seen, unique // relations)
             del unique, inverse, counts
             yield edges
 
@@ -121,9 +121,15 @@ def _counted(
         total_weight += len(edges) if edges.weight is None else edges.weight.sum(dtype=np.float64)
         yield edges
     file["relations"] = np.stack([triples, distinct[HEAD], distinct[TAIL]])
-    file["seen"] = np.packbits(seen, bitorder="little")
+    file["seen"] = seen
     # Rounded, so that it doesn't depend on the order of the sum, which depends on `memory`.
     file.attrs["mean_weight"] = float(f"{total_weight / max(triples.sum(), 1):.4g}")
+
+
+def _set_bits(bits: np.ndarray, ascending: np.ndarray) -> None:
+    places = ascending >> 3
+    firsts = np.flatnonzero(np.diff(places, prepend=-1))
+    bits[places[firsts]] |= np.bitwise_or.reduceat(np.left_shift(1, ascending & 7).astype(np.uint8), firsts)
 
 
 def _write_split(group: h5py.Group, batches: EdgeBatches, total: int, sharding: Sharding, sorter: _Sorter) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import h5py
@@ -18,9 +18,18 @@ from bigkge.storage.sharding import Sharding
 
 EDGES = "edges.h5"
 SPLITS = ("train", "valid", "test")
+REMEMBERED_BYTES = 64 << 20  # a smaller file could be read and changed within one tick of its clock
 
 
 def file_checksum(path: Path) -> str:
+    """The checksum of a file's bytes. A process reads a large file for it only once, unless the file changes."""
+    status = path.stat()
+    checksum = _checksum if status.st_size >= REMEMBERED_BYTES else _checksum.__wrapped__
+    return checksum(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=8)
+def _checksum(path: Path, version: tuple[int, ...]) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
@@ -58,7 +67,7 @@ class Buckets:
 
     def among(self, shards: Sequence[int], split: str = "train") -> tuple[Edges[np.ndarray], np.ndarray]:
         """The edges of all the buckets among some shards, end to end, and those buckets' sizes (shards, shards)."""
-        numbers = np.array(shards)[:, None] * self.sharding.shards + np.array(shards)
+        numbers = np.array(shards, int)[:, None] * self.sharding.shards + np.array(shards, int)
         firsts, lasts = self._offsets[split][numbers], self._offsets[split][numbers + 1]
         return self._read(split, firsts.ravel(), lasts.ravel()), lasts - firsts
 
@@ -80,6 +89,13 @@ class Buckets:
 
         With `others`, only those whose other entity is in one of these shards.
         """
+        for edges, other in self.edges_touching(shard, column, splits, others):
+            yield edges.entity(column), edges.relation, other
+
+    def edges_touching(
+        self, shard: int, column: int, splits: Iterable[str], others: np.ndarray | None = None
+    ) -> Iterator[tuple[Edges[np.ndarray], np.ndarray]]:
+        """Like `touching`, with the whole edges and the other entity's id."""
         shards = self.sharding.shards
         others = np.arange(shards) if others is None else others
         numbers = shard * shards + others if column == HEAD else others * shards + shard
@@ -91,7 +107,7 @@ class Buckets:
                 low, high = (np.clip(bound - before, 0, sizes) for bound in (start, start + BATCH_ROWS))
                 edges = self._read(split, firsts + low, firsts + high)
                 other = self.sharding.ids_at(others.repeat(high - low), edges.tail if column == HEAD else edges.head)
-                yield edges.entity(column), edges.relation, other
+                yield edges, other
 
     def held_out(self, split: str, rows: int) -> Iterator[np.ndarray]:
         """Valid's or test's triples as ids, in the dataset's order."""
@@ -116,7 +132,8 @@ class Buckets:
     def in_train(self, ids: np.ndarray) -> np.ndarray:
         """Whether each entity is in a training triple."""
         with self._open() as file:
-            return (file["seen"][()][ids >> 3] >> (ids & 7) & 1).astype(bool)
+            bits = np.memmap(self._path, np.uint8, "r", file["seen"].id.get_offset(), file["seen"].shape)
+        return np.asarray(bits[ids >> 3] >> (ids & 7) & 1, bool)
 
     def contains(self, triples: np.ndarray, splits: Iterable[str] = SPLITS) -> np.ndarray:
         """Whether each of some triples, given as ids, is in one of the splits. Only their own buckets are read."""

@@ -1,8 +1,10 @@
 """How often each entity is the head, and the tail, of each relation in train. They are stored sparsely, by shard."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 
@@ -10,12 +12,14 @@ from bigkge.location import Location
 from bigkge.storage.arrays import StoredFile, open_arrays, write_arrays
 from bigkge.storage.buckets import Buckets
 from bigkge.storage.edges import HEAD, TAIL
+from bigkge.storage.sharding import Sharding
 
 COUNTS = "counts.h5"
 ROLES = {TAIL: "tail", HEAD: "head"}
 LARGEST_TALLIED = 5  # entities are tallied by their exact count up to this one
 MOST_TYPES = 255  # so that a type fits in a byte
 MOST_CELLS = 1 << 16  # relations × types
+PENDING_PER_ROW = 8  # triples that are gathered before they are counted
 
 
 def types_kept_apart(relations: int) -> int:
@@ -25,21 +29,45 @@ def types_kept_apart(relations: int) -> int:
 
 @dataclass(frozen=True)
 class ShardCounts:
-    """One entry for each entity of a shard and each relation that it answers, sorted by row and then by relation."""
+    """One entry for each entity of a shard and each relation that it answers, sorted by row and then by relation.
 
-    rows: np.ndarray
+    Each array has the narrowest type that holds its values, since a visit reads them all.
+    """
+
+    sizes: np.ndarray  # (rows,) how many entries each has
     relations: np.ndarray
     counts: np.ndarray
+
+    @staticmethod
+    def of(rows: np.ndarray, relations: np.ndarray, counts: np.ndarray, size: int) -> "ShardCounts":
+        parts = np.bincount(rows, minlength=size), relations, counts
+        return ShardCounts(*(part.astype(np.min_scalar_type(int(part.max(initial=0)))) for part in parts))
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Each entry's row."""
+        return np.arange(len(self.sizes)).repeat(self.sizes)
 
 
 def count_shard(buckets: Buckets, shard: int, column: int) -> ShardCounts:
     """Count the training triples that have one of a shard's entities as their head (or tail)."""
     relations = buckets.relation_counts.shape[1]
-    keys, counts = np.empty(0, np.int64), np.empty(0, np.int64)
+    keys, counts, pending = np.empty(0, np.int64), np.empty(0, np.int64), list[np.ndarray]()
+
+    def add_pending() -> tuple[np.ndarray, np.ndarray]:
+        more, how_often = np.unique(np.concatenate([keys[:0], *pending]), return_counts=True)
+        pending.clear()
+        if not len(keys):
+            return more, how_often
+        joined, places = np.unique(np.concatenate([keys, more]), return_inverse=True)
+        return joined, np.bincount(places, np.concatenate([counts, how_often]))
+
     for rows, relation, _ in buckets.touching(shard, column, ["train"]):
-        keys, places = np.unique(np.concatenate([keys, rows * np.int64(relations) + relation]), return_inverse=True)
-        counts = np.bincount(places, np.concatenate([counts, np.ones(len(rows))]))
-    return ShardCounts(*(part.astype(np.int32) for part in (*np.divmod(keys, relations), counts)))
+        pending.append(rows * np.int64(relations) + relation)
+        if sum(map(len, pending)) > max(len(keys), PENDING_PER_ROW * buckets.sharding.rows):  # so the time stays linear
+            keys, counts = add_pending()
+    keys, counts = add_pending()
+    return ShardCounts.of(*np.divmod(keys, relations), counts, buckets.sharding.size(shard))
 
 
 @dataclass(frozen=True)
@@ -50,32 +78,50 @@ class Tally:
     triples: np.ndarray  # (relations, types) the sum of all the counts
 
 
-def write_counts(path: Path, buckets: Buckets, types: np.ndarray) -> str:
-    """Write the file that `Counts` reads, and give its checksum. `types` numbers each entity's, the commonest first."""
+def write_counts(path: Path, buckets: Buckets, types: Iterable[np.ndarray], type_count: int) -> str:
+    """Write the file that `Counts` reads, and give its checksum.
+
+    `types` numbers each entity's, the commonest first, in batches of consecutive ids.
+    """
     sharding, relations = buckets.sharding, buckets.relation_counts.shape[1]
-    shape = relations, min(int(types.max()) + 1, types_kept_apart(relations))
+    shape = relations, min(type_count, types_kept_apart(relations))
 
-    def types_of(shard: int) -> np.ndarray:
-        return np.minimum(types[sharding.ids(shard)], shape[1] - 1).astype(np.uint8)
-
-    def arrays() -> Iterator[tuple[str, np.ndarray]]:
+    def arrays(types_of: Callable[[int], np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
         yield from ((f"types/{shard}", types_of(shard)) for shard in range(sharding.shards))
         for column, role in ROLES.items():
             tally = Tally(np.zeros((*shape, LARGEST_TALLIED + 1), np.int64), np.zeros(shape, np.int64))
             for shard in range(sharding.shards):
                 own, counted = types_of(shard), count_shard(buckets, shard, column)
-                yield f"{role}/counts/{shard}", np.stack([counted.rows, counted.relations, counted.counts])
-                cells = counted.relations * np.int64(shape[1]) + own[counted.rows]
-                small = counted.counts <= LARGEST_TALLIED
-                by_count = tally.entities.reshape(-1, LARGEST_TALLIED + 1)
+                yield from ((f"{role}/{shard}/{name}", array) for name, array in vars(counted).items())
+                cells = counted.relations * np.int64(shape[1]) + own.repeat(counted.sizes)
+                small, by_count = counted.counts <= LARGEST_TALLIED, tally.entities.reshape(-1)
                 np.add.at(tally.triples.reshape(-1), cells, counted.counts.astype(np.int64))
-                np.add.at(by_count, (cells[small], counted.counts[small]), 1)
-                np.subtract.at(by_count[:, 0], cells, 1)
+                cells *= LARGEST_TALLIED + 1
+                np.add.at(by_count, cells[small] + counted.counts[small], 1)
+                np.subtract.at(by_count, cells, 1)
                 tally.entities[..., 0] += np.bincount(own, minlength=shape[1])
             yield f"{role}/entities", tally.entities
             yield f"{role}/triples", tally.triples
 
-    return write_arrays(path, arrays())
+    with TemporaryFile(dir=path.parent) as spill:
+        _spill_by_shard(spill, sharding, (np.minimum(batch, shape[1] - 1).astype(np.uint8) for batch in types))
+
+        def types_of(shard: int) -> np.ndarray:
+            spill.seek(shard * sharding.rows)
+            return np.frombuffer(spill.read(sharding.size(shard)), np.uint8)
+
+        return write_arrays(path, arrays(types_of))
+
+
+def _spill_by_shard(file: IO[bytes], sharding: Sharding, batches: Iterable[np.ndarray]) -> None:
+    """Write a byte for each entity, given in the order of their ids, as a matrix (shards, rows)."""
+    done = 0
+    for batch in batches:
+        shards, rows = sharding.locate(np.arange(done, done := done + len(batch)))
+        order = shards.astype(np.uint16).argsort(kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
+            file.seek(shards[own[0]] * sharding.rows + rows[own[0]])
+            file.write(batch[own].tobytes())
 
 
 @dataclass(frozen=True)
@@ -94,7 +140,15 @@ class Counts:
             return
         with open_arrays(self.folder, self.stored) as file:
             for shard in shards:
-                yield ShardCounts(*file.read(f"{ROLES[column]}/counts/{shard}")), file.read(f"types/{shard}")
+                role, types = ROLES[column], file.read(f"types/{shard}")
+                if file.has(f"{role}/counts"):  # in format version 2
+                    rows, relations, counts = file.read(f"{role}/counts/{shard}")
+                    yield ShardCounts.of(rows, relations, counts, len(types)), types
+                else:
+                    yield (
+                        ShardCounts(*(file.read(f"{role}/{shard}/{part.name}") for part in fields(ShardCounts))),
+                        types,
+                    )
 
     def tally(self, column: int) -> Tally:
         assert self.stored is not None

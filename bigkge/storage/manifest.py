@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 from pydantic import BaseModel, ConfigDict
@@ -13,7 +13,7 @@ from bigkge.location.ownership import RUN, contents_of
 from bigkge.location.paths import delete_files
 from bigkge.storage.arrays import DamagedFile, StoredFile
 
-FORMAT_VERSION = 2  # version 1 had no checksum of the manifest or of the names
+FORMAT_VERSION = 3  # the manual's page on formats says what each earlier one lacks
 MANIFEST = RUN.marker
 HISTORY = "history.jsonl"
 STATE_FOLDER = "shards"
@@ -24,6 +24,9 @@ class Record(BaseModel):
     """A part of the manifest. Keys that it doesn't know are ignored."""
 
     model_config = ConfigDict(frozen=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
 
 class State(Record):
@@ -49,6 +52,7 @@ class PartialEpoch(Record):
     loss: float = 0.0
     triples: int = 0
     seconds: float = 0.0
+    usage: dict[str, int | float] = {}  # as in a line of the history
 
 
 class Validation(Record):
@@ -74,6 +78,7 @@ class Manifest(Record):
     implies: list[tuple[int, int]] = []
     edges: StoredFile
     counts: StoredFile | None = None  # none in version 1
+    hubs: StoredFile | None = None  # from the first epoch that streams shards, if its settings allow hubs
     names: list[StoredFile] = []  # none in version 1
     latest: State
     best: State | None = None
@@ -100,9 +105,6 @@ class Manifest(Record):
             elif isinstance(value, list) and value and isinstance(value[0], StoredFile | Record):
                 pending += value
         return found
-
-    def replace(self, **changes: Any) -> "Manifest":
-        return self.model_copy(update=changes)
 
 
 def with_checksum(content: dict[str, Any]) -> dict[str, Any]:

@@ -2,40 +2,53 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from bigkge.storage.arrays import ArrayFile
 
 VECTORS, STATE = "embeddings", "optimiser"
+Storage = Literal["fp32", "bf16"]
+
+LOWER_BITS = 16  # of a float32, that a bfloat16 lacks
+CPU_BLOCK_FLOATS, GPU_BLOCK_FLOATS = 1 << 17, 1 << 24  # that are rounded at once
 
 
 class ShardCodec(ABC):
-    """A form of the entity vectors on disk. The optimiser's state is float32 in all of them."""
+    """A form of the entity vectors on disk and between workers. The optimiser's state is float32 in all of them."""
+
+    dtype: torch.dtype  # that holds a stored value exactly
 
     @abstractmethod
-    def vector_bytes(self, dim: int) -> int:
-        """The size of one stored vector."""
+    def round(self, parts: Iterable[Tensor], seed: tuple[int, ...]) -> None:
+        """Change some matrices of float32 vectors, in place, into values that `encode` keeps exactly."""
 
     @abstractmethod
     def encode(self, vectors: np.ndarray) -> np.ndarray:
-        """Float32 vectors as they are stored."""
+        """Rounded vectors as they are stored."""
 
     @abstractmethod
+    def decode(self, stored: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
+        """The reverse of `encode`."""
+
     def read_vectors(self, file: ArrayFile, into: np.ndarray | None = None) -> np.ndarray:
         """A shard's vectors, checked against their checksum."""
+        return self.decode(file.read(VECTORS), into)
 
-    @abstractmethod
     def read_rows(self, file: ArrayFile, rows: slice) -> np.ndarray:
         """Some of a shard's vectors. Only the whole has a checksum, so `read_vectors` first."""
+        return self.decode(file.read_unchecked(VECTORS, rows))
 
     def row_bytes(self, dim: int) -> int:
         """The size of one entity in a file."""
-        return self.vector_bytes(dim) + np.float32().nbytes
+        return dim * self.dtype.itemsize + np.float32().nbytes
 
-    def arrays(self, vectors: np.ndarray, state: np.ndarray) -> Iterable[tuple[str, np.ndarray]]:
+    def arrays(self, vectors: np.ndarray, state: np.ndarray) -> list[tuple[str, np.ndarray]]:
         """The named arrays of a shard's file."""
-        return (VECTORS, self.encode(vectors)), (STATE, state)
+        return [(VECTORS, self.encode(vectors)), (STATE, state)]
 
     def read_state(self, file: ArrayFile, into: np.ndarray | None = None) -> np.ndarray:
         return file.read(STATE, into)
@@ -44,17 +57,53 @@ class ShardCodec(ABC):
 class Float32Codec(ShardCodec):
     """The vectors as they are trained, so they are read straight into place."""
 
-    def vector_bytes(self, dim: int) -> int:
-        return dim * np.float32().nbytes
+    dtype = torch.float32
+
+    def round(self, parts: Iterable[Tensor], seed: tuple[int, ...]) -> None:
+        pass
 
     def encode(self, vectors: np.ndarray) -> np.ndarray:
         return vectors
 
+    def decode(self, stored: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
+        if into is None:
+            return stored
+        into[:] = stored
+        return into
+
     def read_vectors(self, file: ArrayFile, into: np.ndarray | None = None) -> np.ndarray:
         return file.read(VECTORS, into)
 
-    def read_rows(self, file: ArrayFile, rows: slice) -> np.ndarray:
-        return file.read_unchecked(VECTORS, rows)
+
+class BFloat16Codec(ShardCodec):
+    """The upper 16 bits of each float32, stored as uint16."""
+
+    dtype = torch.bfloat16
+
+    def round(self, parts: Iterable[Tensor], seed: tuple[int, ...]) -> None:
+        """Stochastic rounding: add random lower bits, and cut them off. To the nearest, small updates would be lost.
+
+        One block of random bits serves all the blocks of a call. Each value is still rounded without bias.
+        """
+        noise = None
+        for part in parts:
+            if noise is None:
+                rows = max(1, (CPU_BLOCK_FLOATS if part.is_cpu else GPU_BLOCK_FLOATS) // part.shape[1])
+                generator = torch.Generator(part.device).manual_seed(int(np.random.default_rng(seed).integers(1 << 62)))
+                shape = max(1, min(rows, len(part))), part.shape[1]
+                noise = torch.randint(
+                    1 << LOWER_BITS, shape, generator=generator, dtype=torch.int32, device=part.device
+                )
+            for block in part.view(torch.int32).split(len(noise)):
+                block.add_(noise[: len(block)]).bitwise_and_(-1 << LOWER_BITS)
+
+    def encode(self, vectors: np.ndarray) -> np.ndarray:
+        return np.right_shift(vectors.view(np.uint32), LOWER_BITS, np.empty(vectors.shape, np.uint16), casting="unsafe")
+
+    def decode(self, stored: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
+        into = np.empty(stored.shape, np.float32) if into is None else into
+        np.left_shift(stored, LOWER_BITS, into.view(np.uint32), dtype=np.uint32)
+        return into
 
 
-CODEC: ShardCodec = Float32Codec()  # of every run
+CODECS: dict[Storage, ShardCodec] = {"fp32": Float32Codec(), "bf16": BFloat16Codec()}

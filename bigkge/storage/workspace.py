@@ -1,6 +1,7 @@
 """A worker's uncommitted files, and their way to other workers and into a commit."""
 
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,12 +26,15 @@ class Workspace:
     def __init__(self, folder: Location, working: Path, holder: int, ask_peer: AskPeer | None = None) -> None:
         self.folder, self.working, self.holder, self._ask_peer = folder, working, holder, ask_peer
         self._mine: set[str] = set()
+        self.traffic = Counter[str]()  # `bytes_read`, `bytes_written` and `bytes_sent`
         (working / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
 
     def write(self, stem: str, arrays: Iterable[tuple[str, np.ndarray]]) -> StoredFile:
         name = f"{STATE_FOLDER}/{stem}.{uuid.uuid4().hex[:12]}.h5"
         self._mine.add(name)
-        return StoredFile(name, write_arrays(self.working / name, arrays), self.holder)
+        checksum = write_arrays(self.working / name, arrays)
+        self.traffic["bytes_written"] += (self.working / name).stat().st_size
+        return StoredFile(name, checksum, self.holder)
 
     @contextmanager
     def open(self, file: StoredFile) -> Iterator[ArrayFile]:
@@ -42,6 +46,7 @@ class Workspace:
                 self._fetch(file, path)
             with open_arrays(self.folder if file.holder is None else Location(str(self.working)), file) as arrays:
                 yield arrays
+                self.traffic["bytes_read"] += arrays.bytes_read
         finally:
             if borrowed:
                 path.unlink(missing_ok=True)
@@ -69,4 +74,5 @@ class Workspace:
         with path.open("wb") as copy:
             for number in count():
                 if copy.write(self._ask_peer(file.holder, file.name, number)) < PIECE_BYTES:
-                    return
+                    break
+            self.traffic.update(bytes_sent=copy.tell(), bytes_written=copy.tell())

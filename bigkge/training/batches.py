@@ -146,6 +146,10 @@ class Batches:
             drawn = counts.of(draw.entities[runs.chunk], of_run) if draw.counts is None else draw.counts
             negative += prior.logits(drawn, of_run, counts.types.take(draw.entities).index_select(0, runs.chunk))
             negative -= math.log(visit.resident_share)  # they also stand for the shards that are not resident
+            if visit.is_hub is not None:  # but every hub is here
+                negative.add_(
+                    visit.is_hub.take(draw.entities).index_select(0, runs.chunk), alpha=math.log(visit.resident_share)
+                )
         temperature = self._settings.temperature
         return (positive, negative) if temperature == 1 else (positive / temperature, negative / temperature)
 

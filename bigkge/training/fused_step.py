@@ -25,11 +25,13 @@ from bigkge.models.base import FusedForm, Query
 from bigkge.models.registry import MODELS
 from bigkge.training.batches import Batch
 from bigkge.training.parameters import RelationParameters, take_gradients
-from bigkge.training.spectra import as_spectra, as_vectors, packed, transform_rows
+from bigkge.training.resident import Basis
+from bigkge.training.spectra import as_spectra, as_vectors, packed
 from bigkge.training.stacked_step import StackedStep
 from bigkge.training.steps import AutogradStep, TrainingStep
 
 TOLERANCE = 0.03  # of the check against autograd, as a share of the gradients' length; bfloat16 is within it
+SPECTRA = Basis(as_spectra, as_vectors)
 
 _checked: dict[str, bool] = {}  # whether a kind of step has agreed with autograd in this process
 
@@ -41,7 +43,6 @@ class FusedStep(TrainingStep):
         self._reference, self._form, self._bf16 = reference, form, bf16
         self._tables = [reference.entities.vectors, *(relations.row_table(name) for name in form.tables)]
         self._works: bool | None = None
-        self._holds_spectra = False
         settings = reference.settings
         is_plain_softmax = settings.loss == "softmax" and not settings.relation_prediction
         self._may_be_one_kernel = form.family in BILINEAR and is_plain_softmax and self._tables[0].is_cpu
@@ -59,17 +60,10 @@ class FusedStep(TrainingStep):
         return self._reference(batch, queries)
 
     def finish(self) -> None:
-        self._hold_spectra(False)
-
-    def _hold_spectra(self, wanted: bool) -> None:
-        """Change the form of the visit's entities. Between visits they are always vectors, as they are stored."""
-        if self._form.family == "spectral" and wanted != self._holds_spectra:
-            entities = self._reference.entities
-            transform_rows(entities.vectors.data, entities.rows, as_spectra if wanted else as_vectors)
-            self._holds_spectra = wanted
+        self._reference.entities.change_basis(None)
 
     def _gradients(self, batch: Batch) -> StepGradients | None:
-        self._hold_spectra(True)
+        self._reference.entities.change_basis(SPECTRA if self._form.family == "spectral" else None)
         model, settings, entities = self._reference.model, self._reference.settings, self._reference.entities
         triples = Triples(
             family=self._form.family,
@@ -159,7 +153,7 @@ class FusedStep(TrainingStep):
         errors, sizes = [(found.loss - expected.loss).abs()], [expected.loss.abs()]
         for number, (ours, theirs) in enumerate(zip(found.pieces, expected.pieces, strict=True)):
             rows = _signed_rows(theirs)
-            total = as_spectra(rows.sum(0)) if number == 0 and self._holds_spectra else rows.sum(0)
+            total = as_spectra(rows.sum(0)) if number == 0 and self._form.family == "spectral" else rows.sum(0)
             errors.append((_signed_rows(ours).sum(0) - total).norm())
             sizes.append(torch.maximum(total.norm(), rows.norm()))
         # A loss that has diverged is no fault of the kernels'.

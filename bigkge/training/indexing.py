@@ -1,6 +1,6 @@
 """Indexes and shuffles a visit where it is trained: with torch on a GPU, and with numpy on the CPU.
 
-On the CPU, indexing runs beside training, where torch would start a second pool of threads; see `ResidentShards`.
+On the CPU, indexing runs beside training, where torch would start a second pool of threads; see `ShardMover`.
 The two libraries share enough names for one piece of code to serve both.
 """
 

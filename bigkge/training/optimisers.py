@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bigkge.kernels import adagrad_step
-from bigkge.kernels.reference.adagrad import Piece
+from bigkge.kernels.reference.adagrad import EPSILON, Piece
 
 
 class RowOptimiser(ABC):
@@ -21,6 +21,10 @@ class RowOptimiser(ABC):
         self, table: Tensor, state: Tensor, pieces: Sequence[Piece], rate: float, max_norm: float | None = None
     ) -> None:
         """Apply gradients in place, except where frozen. With `max_norm`, the rows used are kept in that ball."""
+
+    @abstractmethod
+    def step_divisor(self, state: Tensor) -> Tensor:
+        """What a gradient is divided by in a step that ends in this state."""
 
     @abstractmethod
     def frozen(self, state: Tensor) -> Tensor:
@@ -38,6 +42,9 @@ class Adagrad(RowOptimiser):
         self, table: Tensor, state: Tensor, pieces: Sequence[Piece], rate: float, max_norm: float | None = None
     ) -> None:
         adagrad_step(table, state, pieces, rate, max_norm)
+
+    def step_divisor(self, state: Tensor) -> Tensor:
+        return state.abs().sqrt_().add_(EPSILON)
 
     def frozen(self, state: Tensor) -> Tensor:
         return state < 0

@@ -1,6 +1,7 @@
-"""Parameters that are updated only in the rows that a step used, and merged between workers."""
+"""Parameters that are updated only in the rows that a step used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from bigkge.errors import BigKGEError
 from bigkge.kernels.adagrad import gather_rows
 from bigkge.kernels.reference.adagrad import Piece
 from bigkge.models.base import Model
+from bigkge.training.merging import Replicated
 from bigkge.training.optimisers import OPTIMISER
 
 
@@ -30,11 +32,12 @@ class RowTable(nn.Parameter):
 
     used: list[tuple[Tensor, Tensor]]  # each lookup since the last step: its ids, and the rows that it returned
     pieces: list[Piece]  # gradients that were computed without autograd
+    replicated: Replicated | None  # which is told the rows that change
 
     @staticmethod
     def adopt(parameter: Any) -> "RowTable":
         """Turn a parameter into a `RowTable` in place, so that every module that holds it sees the change."""
-        parameter.__class__, parameter.used, parameter.pieces = RowTable, [], []
+        parameter.__class__, parameter.used, parameter.pieces, parameter.replicated = RowTable, [], [], None
         return parameter
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -63,6 +66,8 @@ def take_gradients(parameter: Tensor) -> list[Piece]:
     if parameter.grad is not None:
         pieces.append((None, matrix_of(parameter, parameter.grad)))
         parameter.grad = None
+    if isinstance(parameter, RowTable) and parameter.replicated:
+        parameter.replicated.note(pieces)
     return pieces
 
 
@@ -72,19 +77,15 @@ class RelationParameters:
     def __init__(self, model: Model, state: dict[str, Tensor], device: str) -> None:
         self.model = model.to(device).train()
         self.named = dict(model.named_parameters())
-        sizes = [parameter.numel() for parameter in self.named.values()]
-        # Values and state lie in one buffer, so that a merge is one message.
-        self._flat = torch.zeros(2, sum(sizes), device=device)
         self.state: dict[str, Tensor] = {}
-        for (name, parameter), (values, sums) in zip(self.named.items(), self._flat.split(sizes, dim=1), strict=True):
-            parameter.data = values.view(parameter.shape).copy_(parameter.data)
-            self.state[name] = sums.view(parameter.shape)
+        for name, parameter in self.named.items():
+            parameter.data = parameter.data.contiguous()
+            self.state[name] = torch.zeros_like(parameter.data)
             if name in state:
                 self.state[name].copy_(state[name])
         for table in model.sparse_parameters():
             if table.requires_grad:
                 RowTable.adopt(table)
-        self._merged: Tensor | None = None
 
     def row_table(self, name: str) -> RowTable:
         table = self.named[name]
@@ -97,24 +98,21 @@ class RelationParameters:
                 values, state = matrix_of(parameter, parameter.data), matrix_of(parameter, self.state[name])
                 OPTIMISER.step(values, state, pieces, rate * self.model.rate_factor(name), self.model.max_norm(name))
 
-    def begin_merging(self) -> None:
-        """Remember the values from which the first merge measures this worker's changes."""
-        self._merged = self._flat.clone()
-
-    def merge(self, sum_across_workers: Callable[[Tensor], None]) -> None:
-        """Give every worker the sum of all their changes since the last merge."""
-        assert self._merged is not None
-        sum_across_workers(self._flat.sub_(self._merged))
-        self._flat.add_(self._merged)
+    @cached_property
+    def replicated(self) -> list[Replicated]:
+        """The parameters as tables to merge, with their changes from the first use of this on."""
+        tables = []
         for name, parameter in self.named.items():
-            if parameter.requires_grad and (radius := self.model.max_norm(name)) is not None:
-                inside = parameter.data.renorm(2, 0, radius)
-                parameter.data.copy_(torch.where(OPTIMISER.frozen(self.state[name]), parameter.data, inside))
-        self._merged.copy_(self._flat)
+            if parameter.requires_grad and parameter.numel():
+                values, state = matrix_of(parameter, parameter.data), matrix_of(parameter, self.state[name])
+                tables.append(Replicated(values, state, self.model.max_norm(name), isinstance(parameter, RowTable)))
+                if isinstance(parameter, RowTable):
+                    parameter.replicated = tables[-1]
+        return tables
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         """The parameters and the optimiser's state, under the names that they are stored by."""
-        if not self._flat.isfinite().all():
+        if not all(tensor.isfinite().all() for tensor in (*self.named.values(), *self.state.values())):
             raise Diverged.now()
         for group, tensors in (("parameters", self.model.state_dict()), ("optimiser", self.state)):
             yield from ((f"{group}/{name}", tensor.cpu().numpy()) for name, tensor in tensors.items())

@@ -1,8 +1,9 @@
 """What a worker and a pool server have in common: a copy of the model, and files to commit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from bigkge.inference.snapshot import Snapshot
@@ -44,7 +45,16 @@ class Replica:
         self.relations = RelationParameters(snapshot.model(), snapshot.optimiser_state(), self.device)
 
     def publish_relations(self) -> StoredFile:
-        return self.workspace.publish(self.workspace.write("relations", self.relations.arrays()))
+        return self.workspace.publish(self.workspace.write("relations", self._replicated_arrays()))
+
+    def _replicated_arrays(self) -> Iterable[tuple[str, np.ndarray]]:
+        return self.relations.arrays()
+
+    def take_usage(self) -> dict[str, float]:
+        """The bytes and the seconds since the last call, by their keys in the history."""
+        usage = dict[str, float](self.workspace.traffic)
+        self.workspace.traffic.clear()
+        return usage
 
     def publish(self, files: Sequence[StoredFile]) -> CommittedFiles:
         """Put this replica's files into the run's folder. `files` is each shard's newest file that the driver knows."""

@@ -1,6 +1,7 @@
-"""The shards that a worker holds on its device, and their traffic to and from files."""
+"""The entities that a worker holds on its device: its copy of the hubs, and a slot for each shard."""
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,53 +9,39 @@ import torch
 from torch import Tensor, nn
 
 from bigkge.hardware import empty_table
+from bigkge.inference.snapshot import HubValues
 from bigkge.kernels.adagrad import gather_rows
-from bigkge.storage.arrays import StoredFile
 from bigkge.storage.sharding import Sharding
-from bigkge.storage.shards import CODEC
-from bigkge.storage.workspace import Workspace
+from bigkge.training.merging import Replicated
 from bigkge.training.optimisers import OPTIMISER
-from bigkge.training.parameters import Diverged, RowTable, take_gradients
+from bigkge.training.parameters import RowTable, take_gradients
+from bigkge.training.spectra import transform_rows
 
 
-def slot_count(shards: int, resident: int) -> int:
-    """How many shards a worker has room for: a visit's two groups, and a third on its way out or in."""
+def fewest_slots(shards: int, resident: int) -> int:
+    """How many shards a worker needs room for: a visit's two groups, and a third that is kept or on its way."""
     return min(shards, resident + resident // 2)
 
 
-def write_shard(workspace: Workspace, shard: int, vectors: Tensor, state: Tensor) -> StoredFile:
-    # A gradient that was not finite leaves its mark in the state, which is far quicker to check than the vectors.
-    if not np.isfinite(state.numpy()).all():
-        raise Diverged.now()
-    return workspace.write(f"entities-{shard:04}", CODEC.arrays(vectors.numpy(), state.numpy()))
+@dataclass(frozen=True)
+class Basis:
+    """Another form of the vectors, in which a step may hold a visit's entities."""
 
-
-@dataclass
-class Slot:
-    index: int
-    source: str | None  # the file that it equals; None once it is trained
+    enter: Callable[[Tensor], Tensor]
+    leave: Callable[[Tensor], Tensor]
 
 
 class ResidentShards:
-    """One table with a slot for each shard held. A visit's entities are found through `rows`, so nothing is moved.
+    """One table, of the hubs and then the slots. A visit's entities are found through `rows`, so nothing is moved."""
 
-    `exchange` may run on another thread during a visit: it touches only slots outside that visit. It must not compute
-    with torch, which would start a second pool of OpenMP threads. With more threads than cores, OpenMP puts them all to
-    sleep between operations, and training loses over a third of its speed.
-    """
-
-    def __init__(self, sharding: Sharding, dim: int, resident: int, workspace: Workspace, device: str) -> None:
-        self.sharding, self.resident, self._workspace = sharding, resident, workspace
-        slots = slot_count(sharding.shards, resident)
-        self.vectors = RowTable.adopt(nn.Parameter(empty_table((slots * sharding.rows, dim), device)))
-        self.state = empty_table((slots * sharding.rows,), device)
+    def __init__(self, sharding: Sharding, dim: int, slots: int, hubs: int, device: str) -> None:
+        self.sharding, self.slots, self.hubs = sharding, slots, hubs
+        self.vectors = RowTable.adopt(nn.Parameter(empty_table((hubs + slots * sharding.rows, dim), device)))
+        self.state = empty_table((len(self.vectors),), device)
         self.rows = torch.empty(0, dtype=torch.long)
-        self.written: dict[int, StoredFile] = {}
-        self._held: dict[int, Slot] = {}
-        self._free = list(range(slots))
-        self._stream = torch.cuda.Stream() if device == "cuda" else None
-        shapes = ((sharding.rows, dim), (sharding.rows,)) if self._stream else ()
-        self._pinned = [torch.empty(shape, pin_memory=True) for shape in shapes]
+        self.basis: Basis | None = None
+        self.held: dict[int, int] = {}  # each shard's slot
+        self._free = list(range(slots))[::-1]
 
     def rows_of(self, entities: Tensor) -> Tensor:
         """Where some of the visit's entities are in the table. For a step's few, numpy is several times as quick."""
@@ -75,61 +62,59 @@ class ResidentShards:
         if pieces := take_gradients(self.vectors):
             OPTIMISER.step(self.vectors.data, self.state.unsqueeze(1), pieces, rate, max_norm)
 
-    def hold(self, shards: Sequence[int], files: Sequence[StoredFile]) -> None:
-        """Have `shards` ready to train. `files` is every shard's newest file."""
-        for shard, slot in list(self._held.items()):
-            if slot.source not in (None, files[shard].name):
-                self._free.append(self._held.pop(shard).index)
-        self._read(shards, files, keep=shards)
-        ranges = [torch.arange(self._range(shard).start, self._range(shard).stop) for shard in shards]
-        self.rows = torch.cat([self.rows.new_empty(0).cpu(), *ranges]).to(self.state.device)
-        for shard in shards:
-            self._held[shard].source = None
+    def begin_visit(self, shards: Iterable[int], entities: int, hub_numbers: Tensor | None) -> None:
+        """Number a visit's entities: shard after shard, and then the hubs from outside them."""
+        del self.rows
+        self.rows, done = torch.empty(entities, dtype=torch.long, device=self.state.device), 0
+        for rows in map(self._range, shards):
+            torch.arange(rows.start, rows.stop, out=self.rows[done : (done := done + rows.stop - rows.start)])
+        if hub_numbers is not None:
+            self.rows[hub_numbers] = torch.arange(self.hubs, device=self.rows.device)
 
-    def exchange(self, visit: Sequence[int], ahead: Sequence[int], files: Sequence[StoredFile]) -> None:
-        """Write what the last visit left behind, then read what the next will need, as far as there is room."""
-        self.write(self._held.keys() - {*visit, *ahead})
-        self._read(ahead, files, keep=[*visit, *ahead])
+    def change_basis(self, basis: Basis | None) -> None:
+        """Change the form of the visit's entities. Between visits they are always vectors, as they are stored."""
+        if basis is not self.basis and (changed := basis or self.basis):
+            transform_rows(self.vectors.data, self.rows, changed.enter if basis else changed.leave)
+        self.basis = basis
 
-    def write(self, shards: Iterable[int] | None = None) -> None:
-        """Write those of `shards`, or of all, that were trained since they were last written. They stay held."""
-        for shard in sorted(self._held if shards is None else shards):
-            if self._held[shard].source is None:
-                on_host = self._on_host(shard)
-                self._copy(on_host, self._on_device(shard))
-                self.written[shard] = write_shard(self._workspace, shard, *on_host)
-                self._held[shard].source = self.written[shard].name
+    def allocate(self, shard: int) -> None:
+        self.held[shard] = self._free.pop()
 
-    def _read(self, shards: Sequence[int], files: Sequence[StoredFile], keep: Sequence[int]) -> None:
-        for shard in (shard for shard in shards if shard not in self._held):
-            if not self._free:
-                leaving = next((other for other in self._held if other not in keep), None)
-                if leaving is None:
-                    return
-                self.write([leaving])
-                self._free.append(self._held.pop(leaving).index)
-            stored = self.written.get(shard, files[shard])
-            self._held[shard] = Slot(self._free.pop(), stored.name)
-            on_host = self._on_host(shard)
-            with self._workspace.open(stored) as file:
-                CODEC.read_vectors(file, into=on_host[0].numpy())
-                CODEC.read_state(file, into=on_host[1].numpy())
-            self._copy(self._on_device(shard), on_host)
+    def free(self, shard: int) -> None:
+        self._free.append(self.held.pop(shard))
 
-    def _range(self, shard: int) -> slice:
-        start = self._held[shard].index * self.sharding.rows
-        return slice(start, start + self.sharding.size(shard))
-
-    def _on_device(self, shard: int) -> list[Tensor]:
+    def parts(self, shard: int) -> list[Tensor]:
+        """Views of a held shard's vectors and of its optimiser state."""
         return [self.vectors.data[self._range(shard)], self.state[self._range(shard)]]
 
-    def _on_host(self, shard: int) -> list[Tensor]:
-        """Where a shard is read to and written from: its slot, or on a GPU a pinned buffer."""
-        return [buffer[: self.sharding.size(shard)] for buffer in self._pinned] or self._on_device(shard)
+    def hub_parts(self) -> list[Tensor]:
+        return [self.vectors.data[: self.hubs], self.state[: self.hubs]]
 
-    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        if self._stream:
-            with torch.cuda.stream(self._stream):
-                for target, source in zip(targets, sources, strict=True):
-                    target.copy_(source, non_blocking=True)
-            self._stream.synchronize()
+    def hub_values(self, ids: np.ndarray) -> HubValues:
+        return HubValues(ids, *(part.cpu().numpy() for part in self.hub_parts()))
+
+    def replicate_hubs(self, max_norm: float | None) -> Replicated:
+        """The hubs as a table to merge, with their changes from now on."""
+        self.vectors.replicated = _ReplicatedHubs(self, max_norm)
+        return self.vectors.replicated
+
+    def _range(self, shard: int) -> slice:
+        start = self.hubs + self.held[shard] * self.sharding.rows
+        return slice(start, start + self.sharding.size(shard))
+
+
+class _ReplicatedHubs(Replicated):
+    """Hubs are merged as vectors, since an idle worker holds them in that form while the others may not."""
+
+    def __init__(self, entities: ResidentShards, max_norm: float | None) -> None:
+        vectors, state = entities.hub_parts()
+        super().__init__(vectors, state.unsqueeze(1), max_norm, is_sparse=True)
+        self._entities = weakref.proxy(entities)  # without a cycle, a table is freed as soon as it is dropped
+
+    def read(self, rows: Tensor) -> Tensor:
+        basis = self._entities.basis
+        return basis.leave(super().read(rows)) if basis and len(rows) else super().read(rows)
+
+    def write(self, rows: Tensor, values: Tensor) -> None:
+        basis = self._entities.basis
+        super().write(rows, basis.enter(values) if basis and len(rows) else values)

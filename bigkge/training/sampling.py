@@ -8,14 +8,7 @@ import torch
 from torch import Tensor
 
 from bigkge.inference.answer_counts import AnswerCounts
-from bigkge.training.indexing import (
-    as_int64,
-    as_tensor,
-    library_of,
-    order_by_relation,
-    placed,
-    running_totals,
-)
+from bigkge.kernels import answers_by_relation
 
 RESOLUTION = 1 << 16  # the mean width of an entity's interval; whole numbers keep a draw exact
 CERTAIN = -100.0  # stands for the log of no chance at all, so that no draws times it is still 0
@@ -110,30 +103,24 @@ class RelationAnswers:
     """One side's answer counts, ordered by relation so that answers can be drawn."""
 
     counts: AnswerCounts
-    entities: Tensor  # (pairs,)
-    starts: Tensor  # (pairs + 1,) the sum of the counts before each of those
-    relation_starts: Tensor  # (relations + 1,) the sum of the counts before each relation
+    entities: Tensor  # (triples,) each answer, as many times as its count
+    relation_starts: Tensor  # (relations + 1,)
 
     @staticmethod
     def of(counts: AnswerCounts) -> "RelationAnswers":
-        keys, how_often = (placed(tensor, counts.keys.device) for tensor in (counts.keys, counts.counts))
-        library, relation = library_of(keys), keys % counts.relations
-        order = order_by_relation(relation)
-        starts = running_totals(as_int64(how_often)[order])
-        relation_starts = starts[running_totals(library.bincount(relation, minlength=counts.relations))]
-        entities = library.empty_like(keys, dtype=library.int32)
-        entities[:] = keys // counts.relations
-        return RelationAnswers(counts, *map(as_tensor, (entities[order], starts, relation_starts)))
+        return RelationAnswers(
+            counts, *answers_by_relation(counts.keys, counts.starts, counts.counts, counts.relations)
+        )
 
     def total(self, relation: Tensor) -> Tensor:
         """How often the visit's entities together answer some relations."""
-        return self.relation_starts.diff().take(relation)
+        return self.relation_starts.take(relation + 1) - self.relation_starts.take(relation)
 
     def draw(self, relation: Tensor, generator: torch.Generator) -> Tensor:
         """An answer for each of some relations, in proportion to the counts. Each relation must have one."""
         shares = torch.rand(relation.shape, generator=generator, device=relation.device, dtype=torch.float64)
         points = self.relation_starts.take(relation) + (shares * self.total(relation)).long()
-        return self.entities.take(torch.searchsorted(self.starts, points, right=True) - 1).long()
+        return self.entities.take(points).long()
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Which shards meet, when, and on which worker. Plain data, derived from the seed, the epoch and the buckets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
 Group = tuple[int, ...]
+Pair = tuple[int, int]  # of groups, by their numbers
 GROUPINGS_TRIED = 8
 
 
@@ -39,17 +41,6 @@ class Visit:
 Round = tuple[Visit | None, ...]  # a visit for each worker
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """One worker's part in a round."""
-
-    visit: Visit | None
-    merges: int = 1  # how often all workers sum their changes to the relations
-    following: Visit | None = None
-    read_ahead: Group = ()  # shards of the following visit that no other worker can be changing
-    hand_over: Group = ()  # shards that another worker needs in the next round
-
-
 def group_count(shards: int, resident: int) -> int:
     """How many groups the shards form, if a worker holds two groups at a time."""
     return 1 if resident >= shards else math.ceil(shards / (resident // 2))
@@ -72,11 +63,17 @@ def _random_groups(loads: np.ndarray, groups: int, random: np.random.Generator) 
 
 
 def plan_epoch(
-    shards: int, resident: int, workers: int, seed: int, epoch: int, loads: np.ndarray | None = None
+    shards: int,
+    resident: int,
+    workers: int,
+    seed: int,
+    epoch: int,
+    loads: np.ndarray | None = None,
+    in_threes: bool = True,
 ) -> list[Round]:
     """An epoch's rounds, with the shards grouped anew. The visits themselves don't depend on `workers`.
 
-    `loads` is how many triples each shard is in.
+    `loads` is how many triples each shard is in. Without `in_threes` the order is that of format version 1.
     """
     count = group_count(shards, resident)
     if count == 1:
@@ -86,51 +83,95 @@ def plan_epoch(
     groups = [tuple(sorted(group.tolist())) for group in grouping]
     visited, matchings = [0] * count, []
     for pairs in _round_robin(count):
-        visits = []
+        visits = {}
         for first, second in pairs:
-            visit = Visit(
+            visits[first, second] = Visit(
                 number=max(first, second) * count + min(first, second),
                 groups=(groups[first], groups[second]),
                 share_numbers=(visited[first], visited[second]),
                 shares=count - 1,
             )
-            visits.append(visit)
             visited[first] += 1
             visited[second] += 1
         matchings.append(visits)
+    if workers < count // 2:  # otherwise a whole matching fits in one round
+        matchings = [{pair: visit for visits in matchings for pair, visit in visits.items()}]
     rounds: list[Round] = []
-    if workers < count // 2:
-        _add_rounds(rounds, [visit for visits in matchings for visit in visits], workers)
-    else:  # a whole matching fits in one round
-        for visits in matchings:
-            _add_rounds(rounds, visits, workers)
+    recent: list[list[int]] = [[] for _ in range(workers)]
+    for visits in matchings:
+        pending = _PendingPairs(list(visits), count)
+        while pending:
+            chosen = _choose_round(pending, recent, in_threes)
+            rounds.append(tuple(pair and visits[pair] for pair in chosen))
+            recent = [_after(own, pair) if pair else [] for own, pair in zip(recent, chosen, strict=True)]
     return rounds
 
 
-def _add_rounds(rounds: list[Round], visits: list[Visit], workers: int) -> None:
-    """Add rounds until `visits` are done. A worker takes the earliest, preferring one that lets it keep a group."""
-    pending = dict.fromkeys(visits)
-    of_group: dict[Group, list[Visit]] = {}
-    for visit in visits:
-        for group in visit.groups:
-            of_group.setdefault(group, []).append(visit)
-    place = {visit.number: index for index, visit in enumerate(visits)}
-    while pending:
-        chosen: list[Visit | None] = [None] * workers
-        busy: set[Group] = set()
-        for keeping in (True, False):
-            for worker, last in enumerate(rounds[-1] if rounds else chosen):
-                if chosen[worker] or (keeping and not last):
-                    continue
-                queues = [of_group.get(group, []) for group in last.groups] if keeping and last else [pending]
-                free = (next((v for v in queue if busy.isdisjoint(v.groups)), None) for queue in queues)
-                if options := [visit for visit in free if visit]:
-                    chosen[worker] = visit = min(options, key=lambda option: place[option.number])
-                    busy.update(visit.groups)
-                    del pending[visit]
-                    for group in visit.groups:
-                        of_group[group].remove(visit)
-        rounds.append(tuple(chosen))
+def _after(recent: list[int], pair: Pair) -> list[int]:
+    """A worker's last three groups once it has visited a pair: the pair last, and its newer group the very last."""
+    older_first = [group for group in dict.fromkeys([*recent, *pair]) if group in pair]
+    return [*(group for group in recent if group not in pair), *older_first][-3:]
+
+
+class _PendingPairs:
+    """The pairs of groups that have yet to meet. Each method gives the earliest that fits and has no `busy` group."""
+
+    def __init__(self, pairs: list[Pair], groups: int) -> None:
+        self._places = {pair: place for place, pair in enumerate(pairs)}
+        self._partners: list[dict[int, Pair]] = [{} for _ in range(groups)]
+        for first, second in pairs:
+            self._partners[first][second] = self._partners[second][first] = first, second
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def remove(self, pair: Pair) -> None:
+        del self._places[pair], self._partners[pair[0]][pair[1]], self._partners[pair[1]][pair[0]]
+
+    def within(self, groups: list[int], busy: set[int]) -> Pair | None:
+        """A pair of two of some groups."""
+        found = (self._partners[first].get(second) for first, second in combinations(groups, 2))
+        return self._earliest([pair for pair in found if pair and busy.isdisjoint(pair)])
+
+    def of_common_partner(self, groups: list[int], busy: set[int]) -> Pair | None:
+        """A pair of the first of two groups with a third, which has yet to meet the second too."""
+        if len(groups) < 2 or groups[0] in busy:
+            return None
+        first, second = (self._partners[group] for group in groups)
+        return next((pair for third, pair in first.items() if third in second and third not in busy), None)
+
+    def with_one_of(self, groups: list[int], busy: set[int]) -> Pair | None:
+        found = (next(filter(busy.isdisjoint, self._partners[group].values()), None) for group in groups)
+        return self._earliest([pair for pair in found if pair])
+
+    def any(self, busy: set[int]) -> Pair | None:
+        return next(filter(busy.isdisjoint, self._places), None)
+
+    def _earliest(self, pairs: list[Pair]) -> Pair | None:
+        return min(pairs, key=self._places.__getitem__, default=None)
+
+
+def _choose_round(pending: _PendingPairs, recent: list[list[int]], in_threes: bool) -> list[Pair | None]:
+    """Take a pair for each worker, such that few groups have to move. `recent` has each worker's last three groups.
+
+    A worker has room for three groups. So it takes in one that has yet to meet both of its last two, and trains two
+    visits for that one move.
+    """
+    chosen: list[Pair | None] = [None] * len(recent)
+    busy, in_use = set[int](), {group for own in recent for group in own[-2:]}
+    preferences: list[Callable[[list[int]], Pair | None]] = [
+        lambda own: pending.within(own, busy),
+        lambda own: pending.of_common_partner(own[-2:], busy | in_use.difference(own)),
+        lambda own: pending.with_one_of(own[-2:], busy),
+        lambda own: pending.any(busy),
+    ]
+    for preference in preferences if in_threes else preferences[-2:]:
+        for worker, own in enumerate(recent):
+            if not chosen[worker] and (pair := preference(own)):
+                chosen[worker] = pair
+                busy.update(pair)
+                pending.remove(pair)
+    return chosen
 
 
 def without(rounds: Sequence[Round], finished: Sequence[int]) -> list[Round]:
@@ -138,22 +179,3 @@ def without(rounds: Sequence[Round], finished: Sequence[int]) -> list[Round]:
     done = set(finished)
     left = [tuple(visit if visit and visit.number not in done else None for visit in round_) for round_ in rounds]
     return [round_ for round_ in left if any(round_)]
-
-
-def assignments(rounds: Sequence[Round], index: int, merges: int) -> list[Assignment]:
-    """Each worker's assignment in the round `index`."""
-
-    def held_by_others(index: int, worker: int) -> set[int]:
-        visits = rounds[index] if 0 <= index < len(rounds) else ()
-        return {shard for other, visit in enumerate(visits) if visit and other != worker for shard in visit.shards}
-
-    planned = []
-    for worker, visit in enumerate(rounds[index]):
-        following = rounds[index + 1][worker] if index + 1 < len(rounds) else None
-        # What another worker had in the last round, it is still writing in this one.
-        changing = held_by_others(index - 1, worker) | held_by_others(index, worker)
-        wanted = held_by_others(index + 1, worker)
-        read_ahead = tuple(shard for shard in (following.shards if following else ()) if shard not in changing)
-        hand_over = tuple(shard for shard in (visit.shards if visit else ()) if shard in wanted)
-        planned.append(Assignment(visit, merges, following, read_ahead, hand_over))
-    return planned

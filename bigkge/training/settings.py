@@ -13,7 +13,9 @@ from pydantic import BaseModel, Field
 from bigkge.inference.snapshot import Graph, PriorScale
 from bigkge.location import Location
 from bigkge.location.ownership import RUN
-from bigkge.models.base import ModelSettings
+from bigkge.models.base import Model, ModelSettings
+from bigkge.models.registry import model_class
+from bigkge.storage.hubs import most_hubs
 
 WORKING = "working"
 MAX_RELATION_WEIGHT = 1e6
@@ -76,7 +78,6 @@ class EpochSettings:
     epoch: int  # from 0
     stage: str
     rate: float  # the schedule's factor
-    resident: int
 
 
 @dataclass(frozen=True)
@@ -125,3 +126,15 @@ class Job:
     seed: int
     bf16: bool
     relation_weights: dict[int, float] = field(default_factory=dict)  # those of `train`, by id
+
+    @property
+    def needs_known(self) -> bool:
+        """Whether a visit indexes all the triples among its entities: for masks, degrees or context."""
+        has_context = model_class(self.graph.settings.name).neighbours is not Model.neighbours
+        return bool(self.train.mask or self.train.by_degree or has_context)
+
+    @property
+    def may_have_hubs(self) -> bool:
+        """A visit doesn't know all the triples of its hubs; and a pool's workers can't stop to merge."""
+        is_pooled = model_class(self.graph.settings.name).pooled
+        return self.train.prior and not (self.needs_known or is_pooled) and most_hubs(self.graph.sharding.entities) > 0

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from bigkge.inference.answer_counts import AnswerCounts
+from bigkge.inference.context import COLUMN
 from bigkge.models.base import SIDES, Side
 from bigkge.storage.buckets import Buckets
 from bigkge.storage.counts import Counts
 from bigkge.storage.edges import Edges
-from bigkge.training.indexing import as_tensor, placed
+from bigkge.storage.hubs import Hubs
+from bigkge.training.indexing import as_tensor, library_of, placed
 from bigkge.training.known import KnownAnswers
 from bigkge.training.sampling import RelationAnswers
 from bigkge.training.schedule import Visit
@@ -19,7 +21,7 @@ from bigkge.training.schedule import Visit
 
 @dataclass(frozen=True)
 class VisitEdges:
-    """A visit's triples. It numbers its entities from 0, shard after shard."""
+    """A visit's triples. It numbers its entities from 0, shard after shard, and then the hubs from outside."""
 
     trained: Edges[Tensor]
     # Of every triple among the visit's shards, also those that other visits train. Empty unless it is asked for.
@@ -28,6 +30,8 @@ class VisitEdges:
     entities: int
     resident_share: float = 1.0  # of the graph's entities
     mean_weight: float = 1.0  # of the graph's training triples
+    hub_numbers: Tensor | None = None  # (hubs,)
+    is_hub: Tensor | None = None  # (entities,)
 
     @staticmethod
     def none() -> "VisitEdges":
@@ -36,27 +40,48 @@ class VisitEdges:
 
     @staticmethod
     def read(
-        buckets: Buckets, counts: Counts | None, visit: Visit, device: str, with_known: bool = True
+        buckets: Buckets,
+        counts: Counts | None,
+        visit: Visit,
+        device: str,
+        with_known: bool = True,
+        hubs: Hubs | None = None,
     ) -> "VisitEdges":
         edges, sizes = buckets.among(visit.shards)
         starts = np.cumsum([0, *map(buckets.sharding.size, visit.shards)], dtype=np.int32)
         edges.head[:] += starts[:-1].repeat(sizes.sum(1))
         edges.tail[:] += np.tile(starts[:-1], len(sizes)).repeat(sizes.flatten())
         entities, relations = int(starts[-1]), buckets.relation_counts.shape[1]
-        trained, known = Edges(placed(edges.table, device)), dict[Side, KnownAnswers]()
+        table, known = placed(edges.table, device), dict[Side, KnownAnswers]()
         if with_known:
-            known["tail"] = KnownAnswers.of(trained.head, trained.relation, trained.tail, entities, relations)
-            known["head"] = KnownAnswers.of(trained.tail, trained.relation, trained.head, entities, relations)
-        if visit.shares > 1:
-            first, last = visit.portions(sizes)
-            lengths = np.stack([first, last - first, sizes - last], axis=-1).flatten()
-            is_trained = placed(np.tile([False, True, False], sizes.size).repeat(lengths), device)
-            table = trained.table
-            trained = Edges(table[is_trained] if isinstance(table, Tensor) else table.compress(is_trained, axis=0))
-        answers = (
-            {side: RelationAnswers.of(AnswerCounts.read(counts, visit.shards, side, device)) for side in SIDES}
-            if counts
-            else {}
-        )
-        share = entities / buckets.sharding.entities
-        return VisitEdges(Edges(as_tensor(trained.table)), known, answers, entities, share, buckets.mean_weight)
+            every = Edges(table)
+            known["tail"] = KnownAnswers.of(every.head, every.relation, every.tail, entities, relations)
+            known["head"] = KnownAnswers.of(every.tail, every.relation, every.head, entities, relations)
+        first, last = visit.portions(sizes)
+        lengths = np.stack([first, last - first, sizes - last], axis=-1).flatten()
+        is_trained = np.tile([False, True, False], sizes.size).repeat(lengths)
+        share, hub_numbers, is_hub = entities / buckets.sharding.entities, None, None
+        if hubs:
+            numbers = hubs.numbers_in(visit.shards)
+            flags = np.zeros(entities := max(entities, int(numbers.max()) + 1), bool)
+            flags[numbers] = True
+            is_trained &= ~(flags[edges.head] | flags[edges.tail])
+            hub_numbers, is_hub = (as_tensor(placed(array, device)) for array in (numbers, flags))
+        if not is_trained.all():
+            table = (
+                table[placed(is_trained, device)] if isinstance(table, Tensor) else table.compress(is_trained, axis=0)
+            )
+        if hubs:
+            share_numbers = np.repeat(visit.share_numbers, list(map(len, visit.groups))).tolist()
+            of_hubs = np.concatenate(list(hubs.edges(visit.shards, share_numbers, visit.shares)))
+            table = library_of(table).concatenate([table, placed(of_hubs, device)])
+        answers = {side: _answers(counts, visit, side, hubs, device) for side in SIDES} if counts else {}
+        trained = Edges(as_tensor(table))
+        return VisitEdges(trained, known, answers, entities, share, buckets.mean_weight, hub_numbers, is_hub)
+
+
+def _answers(counts: Counts, visit: Visit, side: Side, hubs: Hubs | None, device: str) -> RelationAnswers:
+    parts = list(counts.of(visit.shards, COLUMN[side]))
+    if hubs:
+        parts.append(hubs.counts_outside(visit.shards, COLUMN[side]))
+    return RelationAnswers.of(AnswerCounts.joined(parts, counts.buckets.relation_counts.shape[1], device))

@@ -1,10 +1,13 @@
 """A shard worker. It is the same in the trainer's own process and in a Ray actor."""
 
 import math
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,23 +17,27 @@ from torch import Tensor
 from bigkge.hardware import release_freed_memory
 from bigkge.inference.scorer import Scorer
 from bigkge.inference.snapshot import Snapshot
-from bigkge.models.base import Model
 from bigkge.models.comparators import Dot
-from bigkge.models.registry import model_class, seeded
+from bigkge.models.registry import seeded
 from bigkge.storage.arrays import StoredFile
 from bigkge.storage.buckets import Buckets
 from bigkge.storage.counts import Counts
+from bigkge.storage.hubs import Hubs
 from bigkge.storage.manifest import State
 from bigkge.storage.workspace import AskPeer
 from bigkge.training.batches import Batches
 from bigkge.training.fused_step import quickest_step
+from bigkge.training.links import Link
 from bigkge.training.loop import Step, train_steps
+from bigkge.training.merging import Merger
+from bigkge.training.mover import ShardMover, write_shard
+from bigkge.training.moves import Moves
 from bigkge.training.parameters import Diverged
 from bigkge.training.pool_client import PoolClient, Send
 from bigkge.training.pool_server import assign_networks
 from bigkge.training.replica import CommittedFiles, Replica
-from bigkge.training.resident import ResidentShards, write_shard
-from bigkge.training.schedule import Assignment, Visit
+from bigkge.training.resident import ResidentShards
+from bigkge.training.schedule import Visit
 from bigkge.training.settings import EpochSettings, Job
 from bigkge.training.steps import AutogradStep
 from bigkge.training.terms import GraphTerms
@@ -45,9 +52,20 @@ class Peers:
     """A worker's ways to the others."""
 
     workers: int = 1
-    sum_across_workers: Callable[[Tensor], None] | None = None
+    link: Link | None = None  # for the thread that trains
+    background_link: Link | None = None  # for the moves during a visit
     ask_peer: AskPeer | None = None
     pool: Sequence[Send] = ()
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One worker's part in a round."""
+
+    visit: Visit | None
+    following: Visit | None
+    moves: Moves
+    merges: int  # how often all workers sum their changes to the relations and the hubs
 
 
 @dataclass(frozen=True)
@@ -66,13 +84,15 @@ class Worker(Replica):
         self._counts = counts if job.train.uses_counts else None
         self._terms = GraphTerms.of(job.train, graph.relations, job.relation_weights, counts, device)
         self.entities: ResidentShards | None = None
+        self._mover: ShardMover | None = None
         self._pool = None
         if peers.pool:
             servers = assign_networks(graph.relations, len(peers.pool))
             self._pool = PoolClient(number, peers.pool, servers, job.train.uses_counts)
         self._edges: dict[Visit, VisitEdges] = {}
         self._stream = torch.cuda.Stream() if device == "cuda" else None  # for indexing the next visit
-        self._has_context = model_class(graph.settings.name).neighbours is not Model.neighbours
+        self._hubs: Hubs | None = None
+        self._usage = defaultdict[str, float](float)
         self._scorer: Scorer | None = None
         self._fresh: dict[int, StoredFile] = {}
         self._triples, self._loss = 0, torch.zeros((), dtype=torch.float64, device=device)
@@ -83,7 +103,7 @@ class Worker(Replica):
 
     def initialise(self, warm: WarmStart | None, resident: int) -> None:
         super().initialise(warm, resident)
-        sharding, model = self.job.graph.sharding, self.relations.model
+        sharding, codec, model = self.job.graph.sharding, self.job.graph.codec, self.relations.model
         mine = range(self.number, sharding.shards, self._peers.workers)
         step = max(1, resident // 2) if warm else 1  # each step of a warm start reads its whole source
         for shards in (mine[start : start + step] for start in range(0, len(mine), step)):
@@ -97,74 +117,91 @@ class Worker(Replica):
             if warm:
                 warm.fill_entities([sharding.ids(shard) for shard in shards], vectors, state)
             for shard, *parts in zip(shards, vectors.split(sizes), state.split(sizes), strict=True):
-                self._fresh[shard] = write_shard(self.workspace, shard, *parts)
+                codec.round(parts[:1], (self.job.seed, shard, 4))
+                self._fresh[shard] = write_shard(self.workspace, codec, shard, *(part.numpy() for part in parts))
             del vectors, part, parts
+
+    def begin_epoch(self, committed: State, slots: int, hubs_file: StoredFile | None) -> list[int]:
+        """Make room for `slots` shards, and give those that this worker still holds from the last commit."""
+        graph, self._scorer = self.job.graph, None
+        if self._hubs is None and (opened := Hubs.open(graph.folder, hubs_file, graph.sharding)):
+            opened.verify()
+            self._hubs = opened
+        elif self.entities and self.entities.slots == slots:
+            return list(self.entities.held)
+        self._drop_table()
+        snapshot = Snapshot(graph, committed)
+        hubs = (snapshot.hubs or snapshot.values_of(self._hubs.ids)) if self._hubs else None
+        self.entities = ResidentShards(
+            graph.sharding, graph.settings.dim, slots, len(hubs.ids) if hubs else 0, self.device
+        )
+        self._mover = ShardMover(self.entities, graph.codec, self.workspace)
+        for part, values in zip(self.entities.hub_parts(), (hubs.vectors, hubs.state), strict=True) if hubs else ():
+            part.copy_(torch.from_numpy(values))
+        return []
+
+    def _drop_table(self) -> None:
+        self.entities, self._mover, self._edges = None, None, {}
+        release_freed_memory()
 
     def train(self, assignment: Assignment, phase: EpochSettings, files: Sequence[StoredFile]) -> VisitResult:
         """Do this worker's part of a round. `files` is every shard's newest file."""
-        self._scorer, self._triples = None, 0
+        entities, mover, visit, peers = self.entities, self._mover, assignment.visit, self._peers
+        assert entities is not None and mover is not None
+        started, self._triples = time.perf_counter(), 0
         self._loss.zero_()
         self.workspace.keep_only(files)
-        if self.entities is None or self.entities.resident != phase.resident:
-            self.entities = None
-            release_freed_memory()
-            graph = self.job.graph
-            self.entities = ResidentShards(
-                graph.sharding, graph.settings.dim, phase.resident, self.workspace, self.device
-            )
-        entities, visit = self.entities, assignment.visit
-        shards = visit.shards if visit else ()
-        entities.hold(shards, files)
         self._edges = {key: edges for key, edges in self._edges.items() if key == visit}
-        self._read_edges(visit)
-        with ThreadPoolExecutor(1) as background:
-            traffic = [
-                background.submit(entities.exchange, shards, assignment.read_ahead, files),
+        with ThreadPoolExecutor(2) as background:
+            indexed = background.submit(self._read_edges, visit)
+            mover.make(assignment.moves.before, files, peers.link)
+            indexed.result()
+            ahead = [
+                background.submit(mover.make, assignment.moves.during, files, peers.background_link),
                 background.submit(self._read_edges, assignment.following),
             ]
-            self._train_visit(entities, assignment, phase)
-            triples, loss = self.status()  # on a GPU this also waits for the last step
-        for future in traffic:
+            self._usage["seconds_waiting"] += time.perf_counter() - started
+            triples, loss = self._train_visit(entities, assignment, phase)
+            trained = time.perf_counter()
+        for future in ahead:
             future.result()
+        self._usage["seconds_waiting"] += time.perf_counter() - trained
         if not math.isfinite(loss):
             raise Diverged.now()
-        entities.write(assignment.hand_over)
-        written, entities.written, self._triples = entities.written, {}, 0
+        self._triples = 0
         self._loss.zero_()
-        return VisitResult(loss, triples, written)
+        return VisitResult(loss, triples, mover.take_written())
 
     def _read_edges(self, visit: Visit | None) -> None:
         if visit and visit not in self._edges:
-            settings = self.job.train
-            with_known = bool(settings.mask or settings.by_degree or self._has_context)
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                self._edges[visit] = VisitEdges.read(self.buckets, self._counts, visit, self.device, with_known)
+                self._edges[visit] = VisitEdges.read(
+                    self.buckets, self._counts, visit, self.device, self.job.needs_known, self._hubs
+                )
             if self._stream:
                 self._stream.synchronize()
             release_freed_memory()
 
-    def _train_visit(self, entities: ResidentShards, assignment: Assignment, phase: EpochSettings) -> None:
-        job, model, visit = self.job, self.relations.model, assignment.visit
+    def _train_visit(self, entities: ResidentShards, assignment: Assignment, phase: EpochSettings) -> tuple[int, float]:
+        job, model, visit, started = self.job, self.relations.model, assignment.visit, time.perf_counter()
         model.stage = phase.stage
         if isinstance(model.comparator, Dot):
             model.comparator.bf16 = job.bf16
         edges = self._edges[visit] if visit else VisitEdges.none()
+        entities.begin_visit(visit.shards if visit else (), edges.entities, edges.hub_numbers)
         seed = job.seed, phase.epoch, visit.number if visit else 0, 2
         random = np.random.default_rng(seed)
         batches = Batches(edges, job.train, self._terms, model.by_relation, random, self.device)
         steps: Iterable[Step] = ((batch, None) for batch in batches)
-        merge = self._peers.sum_across_workers
         if self._pool:
             steps = self._pool.steps(batches, model, entities, job.train.relation_rate * phase.rate, random)
-            merge = None
-        elif merge:
-            self.relations.begin_merging()
+        merger = self._merger(entities)
         done = merged = 0
 
         def merge_up_to(count: int) -> None:
             nonlocal merged
-            while merge and merged < count:
-                self.relations.merge(merge)
+            while merger and merged < count:
+                merger.merge()
                 merged += 1
 
         def after_step(loss: Tensor) -> None:
@@ -180,25 +217,56 @@ class Worker(Replica):
         with seeded(*seed), torch.enable_grad():
             train_steps(steps, step, entities, self.relations, *rates, after_step)
         merge_up_to(assignment.merges)
+        if entities.vectors.replicated:
+            entities.vectors.replicated.settle()
+        # After every visit, so that the values don't depend on when a shard happens to be written.
+        job.graph.codec.round([entities.parts(shard)[0] for shard in (visit.shards if visit else ())], (*seed, 1))
+        status = self.status()  # on a GPU this also waits for the last step
+        self._usage["seconds_training"] += time.perf_counter() - started - (merger.seconds if merger else 0)
+        if merger:
+            self._usage["seconds_merging"] += merger.seconds
+            self._usage["bytes_sent"] += merger.bytes_sent
+        return status
+
+    def _merger(self, entities: ResidentShards) -> Merger | None:
+        """What merges this visit's changes. With a pool, the relations are the pool's."""
+        if self._peers.link is None or self._pool:
+            return None
+        hubs = [entities.replicate_hubs(self.relations.model.max_norm("entities"))] if entities.hubs else []
+        return Merger([*self.relations.replicated, *hubs], self._peers.link)
+
+    def round_hubs(self, epoch: int) -> None:
+        """Round the hubs as a shard is, once an epoch: they are in every visit, and each rounding adds noise."""
+        assert self.entities is not None
+        self.job.graph.codec.round(self.entities.hub_parts()[:1], (self.job.seed, epoch, 5))
+
+    def _replicated_arrays(self) -> Iterable[tuple[str, np.ndarray]]:
+        hubs = self.entities.hub_values(self._hubs.ids).arrays() if self.entities and self._hubs else []
+        return chain(self.relations.arrays(), hubs)
+
+    def take_usage(self) -> dict[str, float]:
+        usage, self._usage = self._usage, defaultdict(float)
+        for key, amount in super().take_usage().items():
+            usage[key] += amount
+        return usage
 
     def publish(self, files: Sequence[StoredFile]) -> CommittedFiles:
         self.workspace.keep_only(files)
         mine = ((shard, file) for shard, file in enumerate(files) if file.holder == self.number)
         return CommittedFiles({shard: self.workspace.publish(file) for shard, file in mine})
 
-    def flush(self) -> dict[int, StoredFile]:
-        """Write every shard that has changed."""
+    def flush(self, shards: Sequence[int]) -> dict[int, StoredFile]:
+        """Write some held shards, and give their files, with those of any that `initialise` made."""
         written, self._fresh = self._fresh, {}
-        if self.entities:
-            self.entities.write()
-            written, self.entities.written = self.entities.written, {}
+        if self._mover:
+            self._mover.write(shards)
+            written |= self._mover.take_written()
         return written
 
     def infer(self, state: State, function: Callable[..., T], *arguments: Any) -> T:
         """Be one of a `ScorerGroup` of scorers of a committed state. The training table makes room for it."""
         if self._scorer is None or self._scorer.snapshot.state != state:
-            self.entities, self._edges = None, {}
-            release_freed_memory()
+            self._drop_table()
             snapshot = Snapshot(self.job.graph, state)
             self._scorer = Scorer(snapshot, self.device, self.workspace.working, self.number, self._peers.workers)
             self._scorer.buckets = self.buckets

@@ -1,5 +1,10 @@
 """Placing workers on a running cluster of several nodes."""
 
+import json
+import logging
+import os
+import re
+import signal
 from collections import Counter
 
 import pytest
@@ -14,9 +19,10 @@ from bigkge.location import Location
 from bigkge.pipeline import train as pipeline
 from bigkge.pipeline.workers import open_worker_group, place
 from bigkge.training.driver import Observer
+from bigkge.training.moves import ShardMap
 from bigkge.training.settings import Attempt
 from bigkge.tuning.resources import TrialResources
-from tests.cluster.support import SMALL, arguments, epochs_of, ray_nodes, training_triples
+from tests.cluster.support import SMALL, arguments, assert_identical, epochs_of, ray_nodes, training_triples
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +118,37 @@ def test_a_default_folder_that_is_not_shared_is_trained_on_this_node(graph, tmp_
     assert outcome.status == 0
     assert "so only this node trains" in outcome.err
     assert bigkge.load(*tmp_path.iterdir()).config["workers"] == 0
+
+
+def test_the_doctor_tries_each_gpu_and_says_that_torch_lacks_it(command, tmp_path):
+    outcome = command("doctor", "--out", tmp_path, "--json")
+    findings = json.loads(outcome.out)["findings"]
+    assert outcome.status == 1
+    assert [own["ok"] for own in findings if own["check"] in ("Ray", "folder")] == [True] * 6
+    assert [own["ok"] for own in findings if own["check"] in ("GPU", "NCCL")] == [False] * 4
+
+
+def test_a_worker_killed_while_shards_pass_between_nodes_costs_only_the_rounds_since_the_commit(
+    graph, tmp_path, caplog
+):
+    def killing(self, index):
+        planned.append(index)
+        if len(planned) == 12:  # in the third epoch, when only the workers have the newest values
+            os.kill(int(re.search(r"worker 1: \S+ pid (\d+)", caplog.text)[1]), signal.SIGKILL)
+        return plan(self, index)
+
+    settings = SMALL | {"data": str(graph), "workers": 3, "threads": 2, "shards": 6, "resident": 2, "storage": "bf16"}
+    settings |= {"train.epochs": 3, "eval.every": 0, "scratch": str(tmp_path / "scratch")}
+    pipeline.train(settings | {"out": str(tmp_path / "straight")})
+    planned, plan = [], ShardMap.plan
+    caplog.clear()
+    caplog.set_level(logging.INFO, "bigkge")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ShardMap, "plan", killing)
+        pipeline.train(settings | {"out": str(tmp_path / "killed")})
+    assert "died" in caplog.text
+    assert planned == [*range(5)] * 2 + [0, 1] + [*range(5)]
+    assert_identical(tmp_path / "killed", tmp_path / "straight")
 
 
 def test_a_run_goes_on_without_a_node_that_is_lost(nodes, graph, tmp_path, caplog):

@@ -34,6 +34,7 @@ from tests.cluster.support import (
     training_triples,
 )
 from tests.containers import GB, V2_MOUNT, lay_out, v2_memory
+from tests.reference import with_fewest_slots
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -118,13 +119,36 @@ def test_workers_changes_to_the_relations_are_summed_and_not_averaged(train, two
         assert count(train(settings)) == alone > 0
 
 
+@pytest.mark.parametrize("more", [{}, {"storage": "bf16", "model.name": "hole", "resident": 2}], ids=str)
+def test_shards_pass_between_workers_that_hold_them_and_the_disk_sees_only_commits(
+    train, two_workers, monkeypatch, more
+):
+    settings = TWO | {"eval.every": 0} | more
+    with two_workers():
+        in_memory = train(settings)
+        with_fewest_slots(monkeypatch)
+        assert_identical(train(settings, commit_minutes=0), in_memory)
+    last = bigkge.load(in_memory).history[-1]
+    assert last["bytes_written"] == sum(file.stat().st_size for file in in_memory.glob("shards/*"))
+    assert last["bytes_read"] == 0 < min(last["bytes_sent"], last["seconds_merging"], last["seconds_waiting"])
+
+
+def test_every_worker_has_the_same_relations_and_hubs_after_a_round(train, two_workers):
+    def copies(worker):
+        return [own.data.numpy().copy() for own in (*worker.relations.named.values(), *worker.entities.hub_parts())]
+
+    with two_workers() as worker_group:
+        train(TWO | {"model.name": "hole", "eval.every": 0, "shards": 5, "resident": 2})
+        first, second = call_all(worker_group, "workers", copies)
+    assert len(first[-1]) == 4
+    np.testing.assert_equal(first, second)
+
+
 def test_the_error_of_a_merge_that_fails_keeps_the_backends_text(train, two_workers):
     with two_workers() as worker_group:
         train(TWO | {"train.epochs": 0, "eval.every": 0})
         with pytest.raises(WorkerLost, match="Invalid scalar type"):  # Gloo can't sum these
-            call_all(
-                worker_group, "workers", lambda own: own._peers.sum_across_workers(torch.zeros(1, dtype=torch.uint16))
-            )
+            call_all(worker_group, "workers", lambda own: own._peers.link.sum(torch.zeros(1, dtype=torch.uint16)))
 
 
 def test_workers_on_one_node_meet_through_a_file_which_needs_no_dns(train, two_workers):

@@ -9,7 +9,6 @@ from bigkge.inference import context
 from bigkge.models.gcrot3de import GCRot3DE
 from bigkge.pipeline.run import parts_of
 from bigkge.storage.arrays import ArrayFile
-from bigkge.training.steps import AutogradStep
 from tests.models import formulas
 from tests.reference import (
     ONE_OF_EACH,
@@ -75,7 +74,7 @@ def test_hole_keeps_entities_in_the_unit_ball_when_asked(train, graph):
 def test_gcrot3des_context_is_all_of_train_and_nothing_from_valid_or_test(train, graph, monkeypatch):
     settings = {"model.name": "gcrot3de", "model.neighbours": 150, "train.epochs": 0, "train.prior": False}
     folder = train(settings | {"eval.every": 0}, shards=3)
-    monkeypatch.setattr(context, "BLOCK", 16)
+    monkeypatch.setattr(context, "CPU_BLOCK", 16)
     monkeypatch.setattr("bigkge.inference.scorer.WORKING_BYTES", 1)
     run, entities, relations = bigkge.load(folder), names_of(graph), names_of(graph, "relations")
     p, vectors = (
@@ -100,20 +99,15 @@ def test_gcrot3des_context_never_holds_the_triple_being_trained(train, tmp_path,
     # Each head has two triples and each tail one, so one neighbour is left to a head and none to a tail.
     triples = [(f"h{n}", "r", f"t{n}{end}") for n in range(10) for end in "ab"]
     data = write_dataset(tmp_path, train=triples, test=[("h0", "r", "t1a")], valid=[("h1", "r", "t0a")])
-    seen, step, encode = {role: [] for role in SIDES}, AutogradStep.__call__, GCRot3DE.encode
-    shapes = []
+    seen, score = {role: [] for role in SIDES}, GCRot3DE.score_both_sides
 
-    def stepping(self, batch, *arguments):
-        shapes.append(batch.relation.shape)
-        return step(self, batch, *arguments)
+    def scoring(self, vectors, relation, context):
+        trained = context.present.unflatten(1, vectors.shape[1:3])[:, :, : relation.shape[1]]
+        for role, present in zip(("tail", "head"), trained, strict=True):
+            seen[role] += present.sum(-1).flatten().tolist()
+        return score(self, vectors, relation, context)
 
-    def encoding(self, entities, role, neighbours):
-        if entities.shape[:2] == shapes[-1]:
-            seen[role] += neighbours.present.sum(-1).flatten().tolist()
-        return encode(self, entities, role, neighbours)
-
-    monkeypatch.setattr(AutogradStep, "__call__", stepping)
-    monkeypatch.setattr(GCRot3DE, "encode", encoding)
+    monkeypatch.setattr(GCRot3DE, "score_both_sides", scoring)
     train({"model.name": "gcrot3de", "model.first_stage_epochs": 0, "train.negatives": 3, "eval.every": 0}, data=data)
     assert (set(seen["head"]), set(seen["tail"])) == ({1}, {0})
 

@@ -52,7 +52,7 @@ def test_a_stored_run_is_read_unchanged_and_gains_its_checksums_when_it_trains_o
     scores_of(run)
     assert (run / "manifest.json").read_bytes() == before
     bigkge.train(out=run, train={"epochs": 3})
-    assert json.loads((run / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((run / "manifest.json").read_text())["format_version"] == 3
     with (run / "entities.parquet").open("ab") as names:
         names.write(b"\0")
     with pytest.raises(bigkge.BigKGEError, match=r"entities\.parquet is corrupt"):
@@ -63,9 +63,10 @@ def make_archive(version):
     """For a new format: python -m tests.pipeline.test_stored_runs VERSION"""
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        bigkge.generate(folder / "graph", entities=20, triples=120, relations=2, valid=0.1, test=0.1)
+        bigkge.generate(folder / "graph", entities=40, triples=240, relations=2, valid=0.1, test=0.1)
         for model in MODELS:
             settings = {"model": {"name": model, "dim": 6}, "train": {"epochs": 2}, "shards": 2, "workers": 0}
+            settings |= {"shards": 4, "resident": 2, "storage": "bf16"} if model in ("hole", "pairre") else {}
             bigkge.train(data=folder / "graph", out=folder / model, **settings)
         (folder / "scores.json").write_text(json.dumps({model: scores_of(folder / model) for model in MODELS}))
         with tarfile.open(Path(__file__).parents[1] / "stored" / f"format-{version}.tar.xz", "x:xz") as archive:

@@ -37,4 +37,8 @@ TYPES = np.arange(ENTITIES, dtype=np.uint8) % 3
 
 def count(folder, buckets):
     """The answer counts of some buckets, whose entities have `TYPES`."""
-    return Counts(Location.of(folder), StoredFile(COUNTS, write_counts(folder / COUNTS, buckets, TYPES)), buckets)
+    return Counts(
+        Location.of(folder),
+        StoredFile(COUNTS, write_counts(folder / COUNTS, buckets, np.array_split(TYPES, 3), TYPES.max() + 1)),
+        buckets,
+    )

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bigkge.training.schedule import assignments, plan_epoch, without
+from bigkge.training.schedule import plan_epoch, without
 
 quick = settings(deadline=None, derandomize=True, max_examples=60)
 
@@ -43,25 +43,6 @@ def test_visits_fit_and_those_of_a_round_share_no_shard(layout):
         held = [shard for visit in visits([round_]) for shard in visit.shards]
         assert 0 < len(held) == len(set(held))
         assert all(len(visit.shards) <= resident for visit in visits([round_]))
-
-
-@quick
-@given(layouts(), st.data())
-def test_a_worker_reads_only_shards_whose_newest_values_are_written(layout, data):
-    rounds = plan_epoch(*layout)
-    rounds = without(rounds, data.draw(st.lists(st.sampled_from([visit.number for visit in visits(rounds)]))))
-    unwritten = {}  # each shard whose newest values only one worker has, with that worker
-    for index in range(len(rounds)):
-        planned = assignments(rounds, index, 1)
-        shards = [set(own.visit.shards if own.visit else ()) for own in planned]
-        for worker, own in enumerate(planned):
-            assert all(unwritten.get(shard, worker) == worker for shard in {*shards[worker], *own.read_ahead})
-            assert all(other is shards[worker] or other.isdisjoint(own.read_ahead) for other in shards)
-            assert set(own.read_ahead) <= set(own.following.shards if own.following else ())
-        for worker, own in enumerate(planned):
-            left = {shard for shard, holder in unwritten.items() if holder == worker and shard in own.read_ahead}
-            unwritten = {shard: holder for shard, holder in unwritten.items() if holder != worker}
-            unwritten |= dict.fromkeys((left | shards[worker]) - set(own.hand_over), worker)
 
 
 @quick

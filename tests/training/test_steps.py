@@ -7,10 +7,8 @@ import pytest
 import torch
 
 from bigkge.kernels import build_failure, fallback, using_kernels
-from bigkge.location import Location
 from bigkge.models.registry import build_model, model_class
 from bigkge.models.relations import Relations
-from bigkge.storage.workspace import Workspace
 from bigkge.training import fused_step
 from bigkge.training.batches import Batches
 from bigkge.training.fused_step import FusedStep, quickest_step
@@ -64,7 +62,7 @@ def stored(tmp_path_factory):
 
 def first_step(stored, model, objective, device, bf16=False):
     """A batch, its autograd step, its quickest step, and the tables."""
-    (folder, buckets, counts), graph = stored, Relations(*stored[1].relation_counts, np.full(RELATIONS, -1))
+    (_, buckets, counts), graph = stored, Relations(*stored[1].relation_counts, np.full(RELATIONS, -1))
     chunk, negatives = (37, 21) if device == "cpu" else (5, 6)  # Triton's interpreter is slow
     settings = TrainSettings(batch_size=2 * chunk, chunk_size=chunk, negatives=negatives, **objective)
     model = build_model(model_class(model["name"]).Settings(**model, init_scale=0.7), graph)
@@ -76,7 +74,7 @@ def first_step(stored, model, objective, device, bf16=False):
         if name.startswith(("attention", "sparse")):  # they start as the identity, which would hide a transposition
             parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
     relations = RelationParameters(model, {}, device)
-    entities = ResidentShards(buckets.sharding, model.dim, 1, Workspace(Location.of(folder), folder, 0), device)
+    entities = ResidentShards(buckets.sharding, model.dim, 1, 0, device)
     entities.vectors.data.copy_(0.5 * torch.randn(entities.vectors.shape, generator=generator))
     entities.rows = torch.arange(ENTITIES, device=device).flip(0)
     reference = AutogradStep(model, settings, entities, edges.known, batches.generator)

@@ -13,7 +13,17 @@ from bigkge.inference import prior
 from bigkge.models.baselines import ComplEx
 from bigkge.pipeline import session
 from bigkge.training import resident, worker
-from tests.reference import SIDES, checksums, names_of, replaced, rival_scores, triples_of, type_of, write_dataset
+from tests.reference import (
+    SIDES,
+    checksums,
+    names_of,
+    replaced,
+    rival_scores,
+    triples_of,
+    type_of,
+    with_fewest_slots,
+    write_dataset,
+)
 
 # One step an epoch, against every entity: the first epoch's loss is then that of the starting values.
 ONE_STEP = {"train.batch_size": 4096, "train.chunk_size": 4096, "train.negatives": 4096, "eval.every": 0}
@@ -152,14 +162,17 @@ def test_relation_prediction_adds_a_cross_entropy_over_relations(train, small):
     assert added == pytest.approx(0.5 * expected, rel=1e-3)
 
 
-@pytest.mark.parametrize(("model", "shards", "held"), [("pairre", 9, 5), ("gcrot3de", 5, 4), ("parame", 4, 2)])
-def test_reusing_slots_changes_nothing(train, monkeypatch, model, shards, held):
+@pytest.mark.parametrize(("model", "shards", "held"), [("pairre", 9, 5), ("gcrot3de", 7, 4), ("parame", 4, 2)])
+def test_keeping_more_shards_moves_fewer_bytes_and_changes_nothing_else(train, monkeypatch, model, shards, held):
     settings = {"model.name": model, "shards": shards, "resident": held, "eval.every": 0, "train.batch_size": 128}
-    streamed = checksums(train(settings))
-    monkeypatch.setattr(resident, "slot_count", lambda shards, resident: shards)
-    assert checksums(train(settings)) == streamed
-    monkeypatch.setattr(resident, "slot_count", lambda shards, resident: resident)
-    assert checksums(train(settings)) == streamed
+    kept = train(settings)
+    with_fewest_slots(monkeypatch)
+    streamed = train(settings)
+    assert checksums(streamed) == checksums(kept)
+    few, many = (bigkge.load(run).history[-1] for run in (kept, streamed))
+    assert few["bytes_read"] == few["bytes_sent"] == few["seconds_merging"] == 0 < many["bytes_read"]
+    assert few["bytes_written"] == sum(file.stat().st_size for file in kept.glob("shards/*")) < many["bytes_written"]
+    assert 0 < many["seconds_waiting"] + many["seconds_training"] < many["seconds"]
 
 
 @pytest.mark.parametrize(
@@ -247,7 +260,8 @@ def test_the_streaming_thread_leaves_all_arithmetic_to_numpy(train, monkeypatch)
             return super().submit(watched)
 
     monkeypatch.setattr(worker, "ThreadPoolExecutor", Watched)
-    train(shards=8, resident=2)
+    with_fewest_slots(monkeypatch)
+    train(shards=8, resident=2, storage="bf16")
     assert seen and {operation for operation in seen if not operation.is_view} == set()
 
 

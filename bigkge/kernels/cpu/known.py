@@ -87,7 +87,8 @@ def place_of(table: Array, negatives: Array, entity: int) -> int:
 def _mark_own(chunk: int, thread: int, answers: Array, negatives: Array, tables: Array, masked: Array) -> None:
     fill_table(tables[thread], negatives[chunk])
     for row in range(answers.shape[1]):
-        if (place := place_of(tables[thread], negatives[chunk], answers[chunk, row])) >= 0:
+        place = place_of(tables[thread], negatives[chunk], answers[chunk, row])
+        if place >= 0:
             masked[chunk, row, place] = True
 
 

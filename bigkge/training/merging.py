@@ -1,0 +1,94 @@
+"""Keeps the workers' copies of the relations and the hubs equal, by summing their changes to the rows that changed."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bigkge.kernels.reference.adagrad import Piece
+from bigkge.training.links import Link
+from bigkge.training.optimisers import OPTIMISER
+
+SMALLEST_BLOCK = 256  # rows that share one flag, where a row is a single number
+
+
+class Replicated:
+    """A table that every worker has a copy of, with its optimiser state, and both as they were at the last merge."""
+
+    def __init__(self, values: Tensor, state: Tensor, max_norm: float | None, is_sparse: bool) -> None:
+        """`values` is (rows, width), and `state` that or (rows, 1). Unless it `is_sparse`, all is merged."""
+        self.values, self.state, self._max_norm, self._is_sparse = values, state, max_norm, is_sparse
+        self._merged = torch.cat([values, state], dim=1)
+        self._block = SMALLEST_BLOCK if values.shape[1] == 1 else 1
+        # A flag for each block of rows that has changed, and a last one for the rows that are not this table's.
+        self.flags = torch.zeros(math.ceil(len(values) / self._block) + 1, dtype=torch.uint8, device=values.device)
+
+    def note(self, pieces: Sequence[Piece]) -> None:
+        """Note the rows of some gradients that are about to be applied."""
+        for rows, _ in pieces:
+            if rows is None:
+                self.flags.fill_(1)
+            else:
+                self.flags.index_fill_(0, (rows // self._block).clamp_max_(len(self.flags) - 1), 1)
+
+    def flagged_rows(self, flags: Tensor) -> Tensor:
+        """The rows that some flags on the host stand for."""
+        blocks = flags[:-1].nonzero() if self._is_sparse else torch.arange(len(flags) - 1).unsqueeze(1)
+        rows = (blocks * self._block + torch.arange(self._block)).flatten()
+        return rows[rows < len(self.values)].to(self.values.device)
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self.values.index_select(0, rows)
+
+    def write(self, rows: Tensor, values: Tensor) -> None:
+        self.values.index_copy_(0, rows, values)
+
+    def changes(self, rows: Tensor) -> Tensor:
+        """This worker's changes to some rows since the last merge, as the workers sum them."""
+        state = self.state.index_select(0, rows)
+        changes = torch.cat([self.read(rows), state], dim=1).sub_(self._merged.index_select(0, rows))
+        changes[:, : self.values.shape[1]] *= OPTIMISER.step_divisor(state)
+        return changes
+
+    def apply(self, rows: Tensor, summed: Tensor) -> None:
+        """Take the step that one optimiser would have taken with all the workers' gradients."""
+        width, merged = self.values.shape[1], self._merged.index_select(0, rows)
+        values, state = merged[:, :width], merged[:, width:]
+        state += summed[:, width:]
+        values += summed[:, :width] / OPTIMISER.step_divisor(state)
+        if self._max_norm is not None:
+            values.copy_(torch.where(OPTIMISER.frozen(state), values, values.renorm(2, 0, self._max_norm)))
+        self._merged.index_copy_(0, rows, merged)
+        self.write(rows, values)
+        self.state.index_copy_(0, rows, state)
+
+    def settle(self) -> None:
+        """Go back to exactly the merged values, which are the same in every worker."""
+        self.values.copy_(self._merged[:, : self.values.shape[1]])
+
+
+class Merger:
+    """Merges some tables with the other workers'. A merge is two messages: which rows changed, and their changes."""
+
+    def __init__(self, tables: Sequence[Replicated], link: Link) -> None:
+        self._tables, self._link = tables, link
+        self.seconds, self.bytes_sent = 0.0, 0
+
+    def merge(self) -> None:
+        started, tables = time.perf_counter(), self._tables
+        flags = torch.cat([table.flags for table in tables])
+        self._link.union(flags)
+        by_table = flags.cpu().split([len(table.flags) for table in tables])
+        rows = [table.flagged_rows(own) for table, own in zip(tables, by_table, strict=True)]
+        changes = [table.changes(own) for table, own in zip(tables, rows, strict=True)]
+        summed = torch.cat([own.flatten() for own in changes])
+        self._link.sum(summed)
+        for table, own_rows, own, total in zip(
+            tables, rows, changes, summed.split([c.numel() for c in changes]), strict=True
+        ):
+            table.apply(own_rows, total.view_as(own))
+            table.flags.zero_()
+        self.seconds += time.perf_counter() - started
+        self.bytes_sent += flags.nbytes + summed.nbytes

@@ -1,0 +1,57 @@
+"""Shards in bfloat16."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import bigkge
+from bigkge.storage.shards import CODECS
+from tests.reference import checksums, names_of
+
+BF16 = CODECS["bf16"]
+HALF = {"storage": "bf16", "shards": 6, "resident": 2, "eval.every": 0}
+
+
+@settings(deadline=None, derandomize=True, max_examples=30)
+@given(st.lists(st.floats(-(2.0**100), 2.0**100, width=32), min_size=1, max_size=30), st.integers(0, 99))
+def test_rounding_gives_one_of_the_two_nearest_values_which_is_stored_exactly(values, seed):
+    exact = torch.tensor([values])
+    BF16.round([rounded := exact.clone()], (seed,))
+    assert torch.equal(rounded.bfloat16().float(), rounded)
+    assert ((rounded - exact).abs() <= exact.abs() / 128 + 1e-38).all()
+    stored = BF16.encode(rounded.numpy())
+    assert stored.tobytes() == rounded.bfloat16().view(torch.uint16).numpy().tobytes()
+    np.testing.assert_array_equal(BF16.decode(stored), rounded)
+    BF16.round([again := rounded.clone()], (seed + 1,))
+    assert torch.equal(again, rounded)
+
+
+def test_updates_too_small_for_bfloat16_still_add_up():
+    values = torch.tensor([1.0, -1.0]).repeat(2000, 1)
+    for step in range(100):
+        BF16.round([values.add_(2**-10)], (step,))
+    np.testing.assert_allclose(values.mean(0), [1 + 100 / 1024, -1 + 100 / 1024], atol=2e-3)
+
+
+@pytest.mark.parametrize("model", ["complex", "hole", "parame"])
+def test_a_run_in_bfloat16_is_the_same_wherever_it_was_committed_or_resumed(train, graph, model):
+    settings = HALF | {"model.name": model}
+    straight = train(settings)
+    resumed = train(settings, out=train(settings | {"train.epochs": 1, "commit_minutes": 0}))
+    assert checksums(resumed) == checksums(straight)
+    vectors = torch.from_numpy(bigkge.load(straight).embeddings(names_of(graph)))
+    assert torch.equal(vectors.bfloat16().float(), vectors)
+
+
+def test_bfloat16_takes_half_the_bytes_learns_as_well_and_is_inherited(train):
+    wide = {"model.dim": 1024, "shards": 1, "resident": 1}
+    half, full = (train(HALF | wide | {"storage": storage}) for storage in ("bf16", "fp32"))
+    sizes = [next(run.glob("shards/entities-*")).stat().st_size for run in (half, full)]
+    assert 0.5 < sizes[0] / sizes[1] < 0.52
+    assert bigkge.load(half).history[-1]["loss"] == pytest.approx(bigkge.load(full).history[-1]["loss"], rel=0.01)
+    grown = train({"model.dim": 1024, "train.epochs": 0, "eval.every": 0}, init=half)
+    assert bigkge.load(grown).config["storage"] == "bf16"
+    with pytest.raises(bigkge.UserError, match="storage=bf16, not fp32"):
+        train(HALF | wide | {"storage": "fp32"}, out=half)
