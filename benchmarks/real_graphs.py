@@ -41,7 +41,7 @@ def _named(graph: Path, split: str) -> duckdb.DuckDBPyRelation:
     return duckdb.from_arrow(duckdb.sql(query, params=paths).to_arrow_table())
 
 
-def _genes(bench: Bench) -> Path:
+def genes_graph(bench: Bench) -> Path:
     if not (graph := bench.work / "human-genes").exists():
         bench.command("prepare", bench.data / "human-genes" / "edges.tsv.gz", "--out", graph, *GENES_FLAGS.split())
     return graph
@@ -58,14 +58,19 @@ def _test_sample(graph: Path) -> pa.Table:
 
 def _train_on_genes(bench: Bench, settings: str) -> Finished:
     size = f"model.dim={GENES_DIM} train.epochs={GENES_EPOCHS}"
-    return bench.train(_genes(bench), f"{size} workers=0 eval.final=1 {settings}", keep=True)
+    return bench.train(genes_graph(bench), f"{size} workers=0 eval.final=1 {settings}", keep=True)
+
+
+def genes_sides(bench: Bench, run: Path, refined: bool = False) -> dict[str, dict[str, Any]]:
+    """The test figures of each side of each relation that has enough triples."""
+    by_relation = bigkge.load(run).evaluate(triples=_test_sample(genes_graph(bench)), refined=refined)["by_relation"]
+    return {f"{side}s of {name}": row for name, own in by_relation.items() for side, row in own["by_side"].items()}
 
 
 def genes_mrr(bench: Bench, settings: str, floor: float | None = None, most_below: int | None = None) -> float:
     """The mean over relations and sides, and how many of those are clearly below counting."""
     trained = _train_on_genes(bench, settings)
-    by_relation = bigkge.load(trained.folder).evaluate(triples=_test_sample(_genes(bench)))["by_relation"]
-    rows = {f"{side}s of {name}": row for name, own in by_relation.items() for side, row in own["by_side"].items()}
+    rows = genes_sides(bench, trained.folder)
     mrr, counting = (mean(row[key] for row in rows.values()) for key in ("mrr", "popularity_mrr"))
     details = {"counting": counting, "training": sum(epoch["seconds"] for epoch in trained.history)}
     bench.record(f"human-genes with {settings}: mean MRR", mrr, floor=floor, sides=len(rows), **details)
@@ -91,7 +96,7 @@ def genes_models(bench: Bench) -> None:
 
 def genes_pbg(bench: Bench) -> None:
     """The same for PyTorch-BigGraph's ComplEx, with its entity types and batch negatives."""
-    graph, folder = _genes(bench), bench.work / "human-genes-splits"
+    graph, folder = genes_graph(bench), bench.work / "human-genes-splits"
     folder.mkdir()
     sample = duckdb.from_arrow(_test_sample(graph))
     others = _named(graph, "valid").union(_named(graph, "test").except_(sample))  # which only filter
@@ -182,7 +187,7 @@ def _likeness_of_neighbours(graph: Path, run: Path) -> dict[str, Any]:
 
 def neighbours(bench: Bench) -> None:
     """Whether an entity's nearest are as like it when the vectors were trained beside the prior."""
-    for graph in (bench.graph("fb15k-237"), _genes(bench)):
+    for graph in (bench.graph("fb15k-237"), genes_graph(bench)):
         settings = f"model.name={DEFAULT_MODEL} model.dim={GENES_DIM} train.epochs={GENES_EPOCHS} eval.every=0"
         with_prior, without = (
             _likeness_of_neighbours(graph, bench.train(graph, f"{settings} train.prior={prior}", keep=True).folder)

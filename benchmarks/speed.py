@@ -22,7 +22,7 @@ SIZE = f"{DEFAULT_SIZE} train.prior=false"  # the peers have no prior
 TIMED = "train.epochs=4 eval.every=0 workers=0"
 QUICKEST, QUICKEST_DIM = "configs/complex-fb15k-237-quick.yaml", 128
 # The best on valid of those that were tried; the manual's page on performance lists them.
-PBG_TUNED = {"lr": 0.1, "num_uniform_negs": 256}
+PBG_TUNED = {"lr": 0.3, "num_uniform_negs": 256, "max_norm": 2.0}
 FIRST_RELEASE = "037dbd8"
 TURNS = 2  # for each side, one after the other, since a machine's speed drifts
 
@@ -81,11 +81,8 @@ def first_release(bench: Bench) -> None:
         f"{n} model.first_stage_epochs=0": 1.5 for n in ("transparse", "gcrot3de")
     }
     for name, floor in cases.items():
-        settings, rates = f"model.name={name} train.negatives={NEGATIVES} {TIMED} train.epochs=1", []
-        for source in (code, root):
-            bench.train(bench.data / "umls", settings, code=source)  # compiles the kernels
-            (epoch,) = bench.train(bench.data / GRAPH, settings, code=source).history
-            rates.append(epoch["triples"] / epoch["seconds"])
+        settings = f"model.name={name} train.negatives={NEGATIVES} {TIMED} train.epochs=2"
+        rates = [bench.train(bench.graph(GRAPH), settings, code=source).rate() for source in (code, root)]
         bench.record(f"{name}, times the first release", rates[1] / rates[0], floor=floor, ours=rates[1], then=rates[0])
 
 

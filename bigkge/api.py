@@ -1,12 +1,10 @@
 """The functions that `import bigkge` gives. Each loads only what it needs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
-from bigkge.errors import UserError
+from bigkge.hardware import byte_size
 from bigkge.location import Location
 
 if TYPE_CHECKING:
@@ -39,10 +37,6 @@ def prepare(
     """Turn a file, a folder of splits, a DataFrame or an Arrow table into a dataset. Gives an account of its rows."""
     from bigkge.data.prepare import prepare
 
-    try:
-        budget = TypeAdapter(ByteSize | None).validate_python(memory)
-    except ValidationError:
-        raise UserError(f"memory={memory} is not a size such as 2GB") from None
     return prepare(
         source,
         Location.of(out),
@@ -60,7 +54,7 @@ def prepare(
         skip_bad_rows=skip_bad_rows,
         seed=seed,
         overwrite=overwrite,
-        memory=budget,
+        memory=byte_size(memory),
         scratch=None if scratch is None else Location.of(scratch).local_path("--scratch"),
     )
 
@@ -91,11 +85,19 @@ def settings_of(config: Place | Mapping[str, Any] | None, settings: Mapping[str,
     return base | flatten(settings)
 
 
-def train(config: Place | Mapping[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
-    """Train or resume a run, and give its metrics. `settings` are config keys, with a dict for a section."""
-    from bigkge.pipeline.train import train
+def train(
+    config: Place | Mapping[str, Any] | None = None,
+    *,
+    on_epoch: Callable[[dict[str, Any]], object] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train or resume a run, and give its metrics. `settings` are config keys, with a dict for a section.
 
-    return train(settings_of(config, settings))
+    `on_epoch` is called with each epoch's line of the history, once that is committed and validated.
+    """
+    from bigkge.pipeline.train import EpochCallback, train
+
+    return train(settings_of(config, settings), None if on_epoch is None else EpochCallback(on_epoch))
 
 
 def tune(config: Place | Mapping[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
@@ -123,11 +125,11 @@ def plan(
     return plan(settings_of(config, settings) | {key: count for key, count in counts.items() if count is not None})
 
 
-def load(run: Place, *, data: Place | None = None, device: str | None = None) -> "Run":
-    """Open a run. `data` is its dataset, if that has moved."""
+def load(run: Place, *, data: Place | None = None, device: str | None = None, memory: int | str | None = None) -> "Run":
+    """Open a run. `data` is its dataset, if that has moved. `memory` bounds what it keeps between questions."""
     from bigkge.pipeline.run import Run
 
-    return Run(run, data, device)
+    return Run(run, data, device, memory)
 
 
 def report(run: "Place | Run", out: Place | None = None, *, overwrite: bool = False, data: Place | None = None) -> str:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from bigkge.errors import BigKGEError, UserError
 
@@ -172,6 +173,15 @@ def computing() -> Iterator[None]:
             "the GPU ran out of memory; the last commit is whole. End other programs that use the GPU, or give a lower "
             "`memory` or `resident`; a new run can also take a lower train.batch_size"
         ) from None
+
+
+def byte_size(memory: int | str | None) -> int | None:
+    """A `memory` argument, given in bytes or as text such as 2GB."""
+    try:
+        size: int | None = TypeAdapter(ByteSize | None).validate_python(memory)
+    except ValidationError:
+        raise UserError(f"memory={memory} is not a size such as 2GB") from None
+    return size
 
 
 def fit_to_limit(memory: int, limit: float) -> int:

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 import typer
 
-from bigkge.cli import data_commands, doctor_command, query_commands, report_command, train_commands, tune_command
+from bigkge.cli import (
+    data_commands,
+    doctor_command,
+    evidence_commands,
+    query_commands,
+    report_command,
+    train_commands,
+    tune_command,
+)
 from bigkge.cli.display import plain
 
 app = typer.Typer(
@@ -23,6 +31,7 @@ for command in (
     *train_commands.COMMANDS,
     tune_command.tune,
     *query_commands.COMMANDS,
+    *evidence_commands.COMMANDS,
     *report_command.COMMANDS,
     doctor_command.doctor,
 ):

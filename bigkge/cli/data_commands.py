@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from bigkge import api
-from bigkge.cli.display import Columns, Encoding, Json, Overwrite, show
+from bigkge.cli.display import Columns, Encoding, Json, Overwrite, Types, show
 from bigkge.data.summary import describe
 
 Out = Annotated[str, Option(metavar="DATASET", help="The folder to write.")]
@@ -18,9 +18,7 @@ def prepare(
     valid: Share = None,
     test: Share = None,
     columns: Columns = None,
-    types: Annotated[
-        tuple[str, str] | None, Option(metavar="HEAD_TYPE TAIL_TYPE", help="Two more columns; names become type::name.")
-    ] = None,
+    types: Types = None,
     type_separator: Annotated[
         str | None, Option(metavar="SEP", help="Names start with their type and this, as Gene::7157 does with ::.")
     ] = None,

@@ -15,6 +15,10 @@ Columns = Annotated[
     tuple[str, str, str] | None,
     typer.Option(metavar="HEAD RELATION TAIL", help="By name or from 1; - for no relation."),
 ]
+Types = Annotated[
+    tuple[str, str] | None,
+    typer.Option(metavar="HEAD_TYPE TAIL_TYPE", help="Two more columns; names become type::name."),
+]
 
 MEASURES = {"mrr": "MRR", "mean_rank": "mean rank", "hits@1": "Hits@1", "hits@3": "Hits@3", "hits@10": "Hits@10"}
 
@@ -53,12 +57,15 @@ def describe_metrics(metrics: dict[str, Any], by_relation: bool = False) -> str:
     names = list(MEASURES.values())
     state = f", with the state after epoch {metrics['epoch']}" if "epoch" in metrics else ""
     lines = [
-        f"{metrics['split']}, {metrics['protocol']} ranks among {metrics['candidates']:,} candidates{state}",
+        f"{metrics['split']}, {'refined, ' if metrics.get('refined') else ''}"
+        f"{metrics['protocol']} ranks among {metrics['candidates']:,} candidates{state}",
         table([["", names[0], "95% interval", "counting", *names[1:], "queries"], *cells]),
         "Counting is the MRR of ordering entities by how often they answer the relation in train.",
         f"Queries with ties: {metrics['queries_with_ties']:,}. "
         f"Triples with an entity that is not in train: {metrics['triples_with_unseen_entity']:,}.",
     ]
+    if metrics.get("refined"):
+        lines.append(f"The calibration error of the top answer's probability is {metrics['calibration_error']:.3f}.")
     if metrics.get("queries_left_out"):
         lines.append(f"Left out, since their answer is not a candidate: {metrics['queries_left_out']:,} queries.")
     if "sampled_from" in metrics:
@@ -92,8 +99,23 @@ def _describe_classification(metrics: dict[str, Any], by_relation: bool) -> str:
 
 
 def describe_answers(answers: list[dict[str, Any]]) -> str:
-    rows = [[f"{answer['score']:.4f}", answer["name"], answer.get("label") or ""] for answer in answers]
-    return table(rows, left=(1, 2)) or "No entity is left to answer."
+    """A line for each answer, with its probability if it has one and else its score; and any evidence below it."""
+    figures = [f"{own['probability']:.1%}" if "probability" in own else f"{own['score']:.4f}" for own in answers]
+    rows = [[figure, own["name"], own.get("label") or ""] for figure, own in zip(figures, answers, strict=True)]
+    lines = []
+    for line, answer in zip(table(rows, left=(1, 2)).split("\n"), answers, strict=False):
+        lines += [
+            line,
+            *(["    No rule speaks for it; only the embedding does."] if answer.get("evidence") == [] else []),
+        ]
+        for rule in answer.get("evidence", []):
+            lines.append(plain(f"    {rule['rule']}: confidence {rule['confidence']:.2f}, support {rule['support']:,}"))
+            for names, labels in zip(rule["triples"], rule.get("labels", rule["triples"]), strict=True):
+                parts = (
+                    name if label == name else f"{name} ({label})" for name, label in zip(names, labels, strict=True)
+                )
+                lines.append(plain("        " + "  ".join(parts)))
+    return "\n".join(lines) or "No entity is left to answer."
 
 
 def describe_duration(seconds: float) -> str:

@@ -1,7 +1,7 @@
 """The commands that ask something of a trained run."""
 
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -9,13 +9,24 @@ from bigkge import api
 from bigkge.cli.display import Columns, Encoding, Json, Overwrite, describe_answers, describe_metrics, show
 from bigkge.errors import UserError
 
+if TYPE_CHECKING:
+    from bigkge.pipeline.run import Run
+
 RunFolder = Annotated[str, Argument(metavar="RUN", help="The `out` folder of a training.")]
 Data = Annotated[str | None, Option(metavar="DATASET", help="The run's dataset, if it has moved.")]
 Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="A GPU by default, where there is one.")]
 Top = Annotated[int, Option(help="How many answers.")]
 Type = Annotated[str | None, Option("--type", help="Only entities of this type.")]
 Candidates = Annotated[str | None, Option(metavar="FILE", help="Only these entities, one name a line.")]
+Refined = Annotated[bool, Option("--refined", help="Order the answers by the result of `bigkge refine`.")]
 OutFile = Annotated[str, Option(metavar="FILE", help="A .parquet, .tsv or .csv file.")]
+
+
+def load_once(run: str, data: str | None, device: str | None) -> "Run":
+    """A run for one question. It keeps only a few shards, so a command's memory doesn't grow with the graph."""
+    from bigkge.inference.scorer import KEPT_BYTES
+
+    return api.load(run, data=data, device=device, memory=KEPT_BYTES)
 
 
 def _show_written(rows: Any, out: str, as_json: bool) -> None:
@@ -35,6 +46,7 @@ def evaluate(
     typed: Annotated[bool, Option("--typed", help="Rank among the types that each relation has in train.")] = False,
     protocol: Annotated[Literal["filtered", "given"] | None, Option(help="The run's own by default.")] = None,
     classify: Annotated[bool, Option("--classify", help="Tell true triples from false ones.")] = False,
+    refined: Refined = False,
     by_relation: Annotated[bool, Option("--by-relation", help="Print a line for each relation.")] = False,
     workers: Annotated[int, Option(min=0, help="Share the shards among this many Ray workers.")] = 0,
     data: Data = None,
@@ -45,7 +57,7 @@ def evaluate(
 
     Example: bigkge evaluate run --split valid --by-relation
     """
-    metrics = api.load(run, data=data, device=device).evaluate(
+    metrics = load_once(run, data, device).evaluate(
         split,
         triples=triples,
         columns=columns,
@@ -58,6 +70,7 @@ def evaluate(
         workers=workers,
         side=side,
         typed=typed,
+        refined=refined,
     )
     show(metrics, json, partial(describe_metrics, by_relation=by_relation))
 
@@ -71,6 +84,10 @@ def predict(
     known: Annotated[bool, Option("--known", help="Keep the dataset's triples, and the anchor.")] = False,
     candidates: Candidates = None,
     type: Type = None,
+    refined: Refined = False,
+    explain: Annotated[
+        bool, Option("--explain", help="Give each answer's strongest rules. Implies --refined.")
+    ] = False,
     queries: Annotated[str | None, Option(metavar="FILE", help="Triples with the head or the tail empty or ?.")] = None,
     out: Annotated[str | None, Option(metavar="FILE", help="Where the answers to --queries go.")] = None,
     encoding: Encoding = None,
@@ -85,8 +102,9 @@ def predict(
     """
     if (queries is None) != (out is None) or (queries and (head, relation, tail) != (None, None, None)):
         raise UserError("give --relation with --head or --tail; or else --queries with --out")
-    loaded = api.load(run, data=data, device=device)
+    loaded = load_once(run, data, device)
     limits: dict[str, Any] = {"top": top, "known": known, "candidates": candidates, "type": type}
+    limits |= {"refined": refined, "explain": explain}
     if out is None:
         show(loaded.predict(head, relation, tail, **limits), json, describe_answers)
     else:
@@ -105,11 +123,11 @@ def score(
     device: Device = None,
     json: Json = False,
 ) -> None:
-    """Score given triples. Higher is more plausible.
+    """Score given triples, and keep their other columns. Higher is more plausible.
 
     Example: bigkge score run claims.tsv --out scores.tsv
     """
-    loaded = api.load(run, data=data, device=device)
+    loaded = load_once(run, data, device)
     rows = loaded.score_table(triples, out, side=side, overwrite=overwrite, columns=columns, encoding=encoding)
     _show_written(rows, out, json)
 
@@ -121,7 +139,7 @@ def neighbours(
 
     Example: bigkge neighbours run London --top 5
     """
-    show(api.load(run, data=data, device="cpu").neighbours(name, top, type=type), json, describe_answers)
+    show(load_once(run, data, "cpu").neighbours(name, top, type=type), json, describe_answers)
 
 
 def export(
@@ -139,7 +157,7 @@ def export(
     """
     if format and relations:
         raise UserError("--format pbg writes both entities and relations; leave --relations out")
-    loaded = api.load(run, data=data, device="cpu")
+    loaded = load_once(run, data, "cpu")
     if format:
         from bigkge import pbg
 

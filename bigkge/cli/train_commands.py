@@ -1,11 +1,22 @@
-"""The commands that train and plan runs. Each imports its own part, so that `--help` is quick."""
+"""The commands that train, plan and extend runs. Each imports its own part, so that `--help` is quick."""
 
 import logging
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
-from bigkge.cli.display import Json, describe_duration, describe_metrics, show, table
+from bigkge.cli.display import (
+    Columns,
+    Encoding,
+    Json,
+    Overwrite,
+    Types,
+    describe_duration,
+    describe_metrics,
+    show,
+    table,
+)
+from bigkge.cli.query_commands import Data, RunFolder, load_once
 from bigkge.hardware import keep_freed_memory
 
 Settings = Annotated[
@@ -15,6 +26,24 @@ Settings = Annotated[
 
 def train(settings: Settings = None, json: Json = False) -> None:
     """Train, then evaluate. The same call resumes an unfinished run.
+
+    \b
+    Common settings. Those left out are chosen for the graph and the machine.
+      data=GRAPH         a dataset, or a file of triples
+      out=RUN            the run's folder
+      model.name=NAME    complex, distmult, hole, pairre, rot3de, gcrot3de,
+                         transe, transparse or parame
+      model.dim=N        numbers for each entity
+      train.epochs=N     without it, training stops when validation does
+      train.negatives=N  for each side of a triple
+      train.rate=X       the entities' learning rate
+      eval.every=N       epochs between validations; 0 is no evaluation
+      memory=4GB         the most that a worker may use
+      storage=bf16       shards of half the size
+      workers=N          Ray workers; 0 trains in this process
+      device=cuda        or cpu
+      init=RUN           start from an earlier run, or a file of vectors
+      seed=N
 
     Example: bigkge train data=graph out=run model.dim=128
     """
@@ -57,4 +86,34 @@ def plan(settings: Settings = None, json: Json = False) -> None:
     show(planning.plan(read_arguments(settings or [])), json, describe_plan)
 
 
-COMMANDS = (train, plan)
+def extend(
+    run: RunFolder,
+    triples: Annotated[str, Argument(help="A file of triples, which may name new entities.")],
+    out: Annotated[str, Option(metavar="NEW_RUN", help="The folder to write.")],
+    columns: Columns = None,
+    types: Types = None,
+    weight: Annotated[str | None, Option(metavar="COLUMN", help="Each triple's, if the run has weights.")] = None,
+    labels: Annotated[str | None, Option(metavar="FILE", help="The new entities' labels.")] = None,
+    encoding: Encoding = None,
+    overwrite: Overwrite = False,
+    data: Data = None,
+    json: Json = False,
+) -> None:
+    """Add triples and their new entities to a run, without training it again.
+
+    Example: bigkge extend run today.csv --out run-2
+    """
+    reading: dict[str, Any] = {
+        "columns": columns,
+        "types": types,
+        "weight": weight,
+        "labels": labels,
+        "encoding": encoding,
+    }
+    result = load_once(run, data, "cpu").extend(triples, out, **reading, overwrite=overwrite)
+    words = "Wrote {out}, with {new_triples:,} more triples and {new_entities:,} more entities."
+    words += " Left out as repeats: {repeated_triples:,}." if result["repeated_triples"] else ""
+    show(result, json, words.format_map)
+
+
+COMMANDS = (train, plan, extend)

@@ -15,7 +15,7 @@ from bigkge.errors import UserError
 from bigkge.location import Location
 
 SCAN_ROWS = 1 << 18
-LISTED_TYPES = 50  # in a message
+LISTED_TYPES, LISTED_OWNERS = 50, 5  # in a message
 Kind = Literal["entity", "relation"]
 
 
@@ -53,18 +53,48 @@ class Names:
                 break
         return ids[encoded.indices.to_numpy()]
 
-    def ids(self, names: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
-        """The id of each name. An unknown name is an error that suggests the nearest."""
+    def find_with_labels(self, names: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
+        """Like `find`, but what is no name may be a label. One that several entities have is an error."""
         asked = self._as_text(names)
         ids = self.find(asked)
-        unknown = asked.filter(ids < 0).unique()
-        if len(unknown) == 0:
+        if len(ids) and ids.min() < 0:
+            wanted = asked.filter(ids < 0).dictionary_encode(null_encoding="encode")
+            places, owners = self._labelled(wanted.dictionary)
+            if len(places) and (counts := np.bincount(places)).max() > 1:
+                label, sharing = wanted.dictionary[counts.argmax()].as_py(), owners[places == counts.argmax()]
+                some = listed(self.rows(sharing[: LISTED_OWNERS + 1])["name"].to_pylist(), LISTED_OWNERS)
+                raise UserError(
+                    f"{shown(label)} is the label of {len(sharing):,} entities; give one of their names: {some}"
+                )
+            by_place = np.full(len(wanted.dictionary), -1)
+            by_place[places] = owners
+            ids[ids < 0] = by_place[wanted.indices.to_numpy()]
+        return ids
+
+    def _labelled(self, labels: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """For each entity that has one of some distinct labels: that label's place among them, and the entity's id."""
+        found, start = [np.empty((2, 0), np.int64)], 0
+        for batch in self._scan(["label"], max(SCAN_ROWS, 2 * len(labels))):
+            if batch.num_columns == 0:
+                break
+            places = pc.index_in(batch["label"], value_set=labels, skip_nulls=True).fill_null(-1).to_numpy()
+            found.append(np.stack([places[places >= 0], start + np.flatnonzero(places >= 0)]))
+            start += len(batch)
+        places, owners = np.hstack(found)
+        return places, owners
+
+    def ids(self, names: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
+        """The id of each name or label. An unknown one is an error that suggests the nearest."""
+        asked = self._as_text(names)
+        ids = self.find_with_labels(asked)
+        if not len(ids) or ids.min() >= 0:
             return ids
+        unknown = asked.filter(ids < 0).unique()
         name = unknown[0].as_py() or ""
         others = f" (and {len(unknown) - 1:,} more)" if len(unknown) > 1 else ""
         near = nearest(name, self._scan(["name", "label"], SCAN_ROWS))
         if near:
-            advice = f"did you mean {' or '.join(map(shown, near))}?"
+            advice = f"did you mean {' or '.join(near)}?"
         elif self.kind == "relation":
             advice = f"the relations are {listed(next(self.batches())['name'].to_pylist())}"
         else:

@@ -22,15 +22,15 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 
 
 def nearest(name: str, batches: Iterable[pa.RecordBatch], most: int = 3) -> list[str]:
-    """The names most like `name`, best first. A name whose label is `name` comes before all others."""
+    """The names that are most like `name`, or whose labels are, best first: quoted, and with their labels."""
     wanted = name.strip().lower()
     likeness: dict[str, float] = {}
     for batch in batches:
-        for candidate in _shortlist(wanted, batch["name"]):
-            likeness[candidate] = _likeness(wanted, candidate.lower())
-        if "label" in batch.schema.names:
-            labelled = batch["name"].filter(pc.equal(pc.utf8_lower(batch["label"]), wanted))
-            likeness.update(dict.fromkeys(labelled[:most].to_pylist(), 2.0))
+        for column in batch.schema.names:
+            shortlist = pa.array(list(_shortlist(wanted, batch[column].drop_null())), batch[column].type)
+            for row in batch.filter(pc.is_in(batch[column], shortlist))[:COMPARE_ALL_BELOW].to_pylist():
+                described = shown(row["name"]) + (f" ({shown(row['label'])})" if row.get("label") else "")
+                likeness[described] = max(likeness.get(described, 0), _likeness(wanted, row[column].lower()))
     best = sorted(likeness, key=lambda candidate: (-likeness[candidate], candidate))[:most]
     return [candidate for candidate in best if likeness[candidate] >= max(0.5, likeness[best[0]] - 0.1)]
 

@@ -1,5 +1,6 @@
 """Stream tables to one parquet, TSV or CSV file, which appears only once it is whole."""
 
+import json
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -77,6 +78,9 @@ def _flat_columns(table: pa.Table) -> Iterator[tuple[str, pa.ChunkedArray]]:
         if pa.types.is_fixed_size_list(values.type):
             for place in range(values.type.list_size):
                 yield f"{name}_{place}", pc.list_element(values, place)
+        elif pa.types.is_nested(values.type):
+            cells = [json.dumps(value, ensure_ascii=False, default=str) for value in values.to_pylist()]
+            yield name, pa.chunked_array([cells], pa.string())
         else:
             yield name, values
 

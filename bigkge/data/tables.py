@@ -20,15 +20,23 @@ log = logging.getLogger("bigkge")
 
 
 def read_triples(
-    source: Source, *, columns: Sequence[str] | None = None, encoding: str | None = None, rows: int = 1 << 18
+    source: Source,
+    *,
+    columns: Sequence[str] | None = None,
+    encoding: str | None = None,
+    rows: int = 1 << 18,
+    others: bool = False,
 ) -> Iterator[pa.Table]:
-    """String columns `head`, `relation` and `tail`, in file order and with repeats."""
-    return _read(source, ReadOptions("triples", columns, encoding=encoding), rows)
+    """String columns `head`, `relation` and `tail`, in file order and with repeats.
+
+    With `others`, the source's other columns follow, each named `OTHER` and its own name.
+    """
+    return read_rows(source, ReadOptions("triples", columns, encoding=encoding, keeps_others=others), rows)
 
 
 def read_queries(source: Source, *, encoding: str | None = None, rows: int = 1 << 18) -> Iterator[pa.Table]:
     """String columns `head`, `relation` and `tail`, in which the side that each row asks for is null."""
-    return _read(source, ReadOptions("queries", encoding=encoding), rows)
+    return read_rows(source, ReadOptions("queries", encoding=encoding), rows)
 
 
 def read_names(source: Source, *, encoding: str | None = None) -> pa.Array:
@@ -48,13 +56,25 @@ def read_names(source: Source, *, encoding: str | None = None) -> pa.Array:
     return names
 
 
-def _read(source: Source, options: ReadOptions, rows: int) -> Iterator[pa.Table]:
+def read_rows(source: Source, options: ReadOptions, rows: int = 1 << 18) -> Iterator[pa.Table]:
+    """A source's usable rows, with a warning of what is left out."""
     source, tally = located(source), Tally()
     where = str(source) if isinstance(source, Location) else "the table"
-    yield from regroup(read_source(source, options, tally), rows)
+    yield from regroup(_like_the_first(read_source(source, options, tally)), rows)
     if not tally.passed:
         raise UserError(f"{where} holds no {options.kind}")
     if tally.ignored_columns:
         log.warning("%s: ignored the columns %s", where, ", ".join(map(shown, tally.ignored_columns)))
     if dropped := [f"{reason}: {count:,}" for reason, count in (+tally.dropped).items() if reason != "empty rows"]:
         log.warning("%s: left out %s", where, ", ".join(dropped))
+
+
+def _like_the_first(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """The tables with the first one's columns, since the parts of a folder may differ in those that have no role."""
+    first = None
+    for table in tables:
+        first = first or table.schema
+        if table.schema != first:
+            columns = [table[f.name] if f in table.schema else pa.nulls(len(table), f.type) for f in first]
+            table = pa.table(columns, first)
+        yield table

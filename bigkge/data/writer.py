@@ -21,8 +21,10 @@ from bigkge.data.dataset import (
     SPLITS,
     TRIPLE,
     WEIGHT,
+    Dataset,
 )
 from bigkge.data.names import Kind
+from bigkge.data.parquet import data_files, open_parquet
 from bigkge.errors import UserError
 from bigkge.location import Location
 from bigkge.location.outputs import new_folder
@@ -69,11 +71,7 @@ class DatasetWriter:
         negatives: dict[str, pa.Array] | None = None,
     ) -> None:
         """Add (n, 3) ids to a split's single file, with each triple's weight and own negatives if it has them."""
-        table = self._record(split, triples)
-        if weights is not None:
-            self._weighted = True
-            table = table.append_column(WEIGHT, pa.array(weights, pa.float32()))
-            self._hashes[f"{split} weights"].update(weights.astype(np.float32).tobytes())
+        table = self._record(split, triples, weights)
         for column, lists in (negatives or {}).items():
             table = table.append_column(column, lists)
             self._hashes[f"{split} {column} lengths"].update(pc.list_value_length(lists).to_numpy().tobytes())
@@ -83,12 +81,27 @@ class DatasetWriter:
         if len(table):
             self._open[split].write_table(table)
 
-    def add_part(self, split: str, triples: np.ndarray) -> None:
+    def add_part(self, split: str, triples: np.ndarray, weights: np.ndarray | None = None) -> None:
         """Add (n, 3) ids to a split that is a folder of parts."""
+        part = self._next_part(split)
+        table = self._record(split, triples, weights)
+        with _parquet_writer(part, table.schema, list(TRIPLE)) as file:
+            file.write_table(table)
+
+    def begin_with(self, earlier: Dataset) -> None:
+        """Take over another dataset's triples, with train as a folder of parts."""
+        self._hashes["earlier"].update(earlier.fingerprint.encode())
+        self._weighted = earlier.weighted
+        for split in earlier.triples:
+            for file in data_files(whole := earlier.location / f"{split}.parquet"):
+                target = self._next_part(split) if split == "train" or file != whole else self.path(split)
+                with open_parquet(file) as parquet:
+                    self.triples[split] = self.triples.get(split, 0) + parquet.metadata.num_rows
+                file.link_to(Location.of(target))
+
+    def _next_part(self, split: str) -> Path:
         self.path(split).mkdir(exist_ok=True)
-        part = self.path(split) / f"part-{self.triples[split]:013d}.parquet"
-        with _parquet_writer(part, TRIPLE_SCHEMA, list(TRIPLE)) as file:
-            file.write_table(self._record(split, triples))
+        return self.path(split) / f"part-{self.triples.get(split, 0):013d}.parquet"
 
     def close(self) -> None:
         for file in self._open.values():
@@ -117,10 +130,15 @@ class DatasetWriter:
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         return counts
 
-    def _record(self, split: str, triples: np.ndarray) -> pa.Table:
+    def _record(self, split: str, triples: np.ndarray, weights: np.ndarray | None) -> pa.Table:
         self.triples[split] = self.triples.get(split, 0) + len(triples)
         self._hashes[f"{split} triples"].update(np.ascontiguousarray(triples, np.int64).ravel().data)
-        return pa.Table.from_arrays(list(triples.T), schema=TRIPLE_SCHEMA)
+        table = pa.Table.from_arrays(list(triples.T), schema=TRIPLE_SCHEMA)
+        if weights is None:
+            return table
+        self._weighted = True
+        self._hashes[f"{split} weights"].update(weights.astype(np.float32).tobytes())
+        return table.append_column(WEIGHT, pa.array(weights, pa.float32()))
 
 
 def _parquet_writer(path: Path, schema: pa.Schema, id_columns: list[str]) -> pq.ParquetWriter:

@@ -1,7 +1,6 @@
-"""Predictions and neighbours, from names to names."""
+"""Predictions for tables of queries, from names to names."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -9,44 +8,58 @@ import pyarrow.compute as pc
 
 from bigkge.data.names import Names
 from bigkge.inference.filters import Filter
-from bigkge.inference.prediction import nearest, top_answers
+from bigkge.inference.prediction import top_answers
 from bigkge.inference.scorer import WORKING_BYTES, Scorer
 from bigkge.models.base import Side
+
+AskedIds = dict[Side, tuple[np.ndarray, np.ndarray]]  # each side's anchors and relations
+# For each side, the answers' `id`, their `score` and any other columns, as (queries, top). An id is -1 past the last.
+FindAnswers = Callable[[AskedIds], dict[Side, dict[str, np.ndarray]]]
+_TRIPLES = pa.list_(pa.list_(pa.string()))
+_EVIDENCE = {"rule": pa.string(), "confidence": pa.float64(), "support": pa.int64(), "triples": _TRIPLES}
 
 
 def queries_per_pass(dim: int, top: int) -> int:
     return max(1, 4 * WORKING_BYTES // (dim * 4 * 4 + top * 160))
 
 
-def answer(
-    scorer: Scorer, entities: Names, relations: Names, queries: Iterable[pa.Table], top: int, allowed: Filter
-) -> Iterator[pa.Table]:
+def plain_answers(scorer: Scorer, top: int, allowed: Filter) -> FindAnswers:
+    def find(asked: AskedIds) -> dict[Side, dict[str, np.ndarray]]:
+        found = top_answers(scorer.alone, asked, top, allowed)
+        return {side: {"id": ids, "score": scores} for side, (ids, scores) in found.items()}
+
+    return find
+
+
+def answer(entities: Names, relations: Names, queries: Iterable[pa.Table], find: FindAnswers) -> Iterator[pa.Table]:
     """A query lacks its head or its tail. Each answer is a row with the whole triple, in the queries' order."""
-    top = min(top, scorer.sharding.entities)
     for table in queries:
         wants_head = table["head"].is_null().to_numpy()
         anchors, relation = entities.ids(pc.coalesce(table["head"], table["tail"])), relations.ids(table["relation"])
         rows: dict[Side, np.ndarray] = {"head": wants_head, "tail": ~wants_head}
-        asked = {side: (anchors[chosen], relation[chosen]) for side, chosen in rows.items() if chosen.any()}
-        ids, scores = np.empty((len(table), top), np.int64), np.empty((len(table), top), np.float32)
-        for side, found in top_answers(scorer, asked, top, allowed).items():
-            ids[rows[side]], scores[rows[side]] = found
+        found = find({side: (anchors[chosen], relation[chosen]) for side, chosen in rows.items() if chosen.any()})
+        order = np.concatenate([np.flatnonzero(rows[side]) for side in found]).argsort()
+        parts = list(found.values())
+        columns = {column: np.concatenate([part[column] for part in parts])[order] for column in parts[0]}
+        ids = columns.pop("id")
         query, place = np.nonzero(ids >= 0)
-        repeated, named = table.take(query), entities.rows(ids[query, place])
-        name = named["name"].cast(table["head"].type)
-        columns = {
-            "head": pc.coalesce(repeated["head"], name),
-            "relation": repeated["relation"],
-            "tail": pc.coalesce(repeated["tail"], name),
-            "side": pc.if_else(pa.array(wants_head[query]), "head", "tail"),
+        named, is_head = entities.rows(ids[query, place]), pa.array(wants_head[query])
+        given = (
+            entities.rows(anchors)["name"]
+            if "label" in named.column_names
+            else pc.coalesce(table["head"], table["tail"])
+        )
+        name, anchor = named["name"].cast(table["head"].type), given.take(query).cast(table["head"].type)
+        triples = {
+            "head": pc.if_else(is_head, name, anchor),
+            "relation": table["relation"].take(query),
+            "tail": pc.if_else(is_head, anchor, name),
+            "side": pc.if_else(is_head, "head", "tail"),
             "rank": place + 1,
-            "score": scores[query, place],
         }
-        yield pa.table(columns | {column: named[column] for column in named.column_names if column != "name"})
-
-
-def neighbours(
-    scorer: Scorer, entities: Names, entity: int, top: int, candidates: np.ndarray | None
-) -> list[dict[str, Any]]:
-    ids, similarities = nearest(scorer, entity, top, candidates)
-    return entities.rows(ids[ids >= 0]).add_column(1, "score", pa.array(similarities[ids >= 0])).to_pylist()
+        about = {column: named[column] for column in named.column_names if column != "name"}
+        types = {"evidence": pa.list_(pa.struct(_EVIDENCE | ({"labels": _TRIPLES} if "label" in about else {})))}
+        found_columns = {
+            column: pa.array(values[query, place], types.get(column)) for column, values in columns.items()
+        }
+        yield pa.table(triples | {"score": found_columns.pop("score")} | about | found_columns)

@@ -1,8 +1,9 @@
 """Evaluates a split, or any triples, in batches of bounded size."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ GIVEN_ROWS = 2048  # triples that are read at once with their own negatives
 
 # Triples, with the filter that their rivals pass or with their own negatives.
 EvaluationBatch = tuple[np.ndarray, Filter | dict[Side, np.ndarray]]
+CountRivals = Callable[[np.ndarray, np.ndarray, Any], np.ndarray]  # `count_rivals`, without its scorers
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,13 @@ def evaluate(
     batches: Iterable[EvaluationBatch],
     selection: Selection,
     relation_names: Sequence[str] | None = None,
+    count: CountRivals | None = None,
 ) -> dict[str, Any]:
-    """The metrics, with every breakdown when there are `relation_names` to give them by."""
+    """The metrics, with every breakdown when there are `relation_names` to give them by.
+
+    `count` ranks in another order than the embedding's.
+    """
+    count = count or partial(count_rivals, scorers)
     sums, triples_seen, unseen, left_out = RankSums(graph.relations), 0, 0, 0
     by_candidates = Counter[int]()  # how many queries had each number of candidates
     for triples, rivals in select(batches, selection, batch_rows(graph.settings.dim)):
@@ -108,7 +115,7 @@ def evaluate(
         by_candidates.update(candidates[asked].tolist())
         some = np.flatnonzero(asked.any(0))
         (triples, rivals), asked = _rows((triples, rivals), some), asked[:, some]
-        sums.add(triples[:, RELATION], asked, count_rivals(scorers, triples, asked, rivals))
+        sums.add(triples[:, RELATION], asked, count(triples, asked, rivals))
         triples_seen += len(triples)
         unseen += int((~buckets.in_train(triples[:, [HEAD, TAIL]]).all(1)).sum())
     if left_out and not triples_seen:

@@ -88,6 +88,17 @@ class Prior:
         )
 
     @cached_property
+    def unseen_by_type(self) -> np.ndarray:
+        """The `scores` of a count of 0: (relations, types)."""
+        return self._of_small_counts[..., 0].cpu().numpy()
+
+    @cached_property
+    def of_loops(self) -> np.ndarray:
+        """Each relation's `scores_of_loops`, for a new triple and for one in train: (2, relations)."""
+        every = torch.arange(len(self.triples), device=self.triples.device)
+        return self.scores_of_loops(every, torch.arange(2, device=every.device).unsqueeze(1)).cpu().numpy()
+
+    @cached_property
     def _of_small_counts(self) -> Tensor:
         return self._scores(self.expected, torch.arange(len(self.triples), device=self.triples.device)[:, None, None])
 

@@ -191,8 +191,11 @@ class ShardScan:
         for start in range(0, len(self.rows), width):
             here = slice(start, start + width)
             tile, count = padded(scorer, scorer.tensor(self.vectors[self.rows[here]]))[0], len(self.rows[here])
-            relations, offsets = np.empty(0), None
+            relations, offsets, types = np.empty(0), None, self.allowed.types
+            tile_types = np.unique(types.of_entity[self.ids[here]]) if types else np.empty(0)
             for number, block in enumerate(blocks):
+                if types and not types.allow_any(self.queries.side, block.relations, tile_types):
+                    continue  # as is usual, since ids go by name, and a name begins with its type
                 scores = scorer.model.match(block.query, tile)[0].contiguous()
                 keys, flat = first_keys[number] + start, scores.view(-1)
                 if not np.array_equal(block.relations, relations):  # on a large graph, many blocks have the same

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol, TypeVar
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from bigkge.errors import BigKGEError
 from bigkge.inference.context import COLUMN, encode_shard
+from bigkge.inference.kept import Kept
 from bigkge.inference.prior import Prior
 from bigkge.inference.snapshot import Snapshot, gather
-from bigkge.inference.sources import KeptShards, ShardSource, StoredShards
+from bigkge.inference.sources import ShardSource
 from bigkge.models.base import OTHER, SIDES, Query, Side
 from bigkge.storage.buckets import Buckets
 from bigkge.storage.counts import Counts
@@ -27,7 +28,7 @@ QUERY_BLOCK = 256
 WORKING_BYTES = 96 << 20  # for the vectors of one batch of queries
 VECTORS_PER_TRIPLE = 8  # for each side: the entity as gathered and as joined, its query, and what the query holds
 INDEX_BYTES_PER_TRIPLE = 256  # its ids, keys and counts of rivals
-KEPT_BYTES = 32 << 20  # of shards that are kept, and not read again for each pass
+KEPT_BYTES = 32 << 20  # of shards that are kept between passes, unless a loaded run is given more
 
 T = TypeVar("T")
 
@@ -59,7 +60,13 @@ class Scorer:
     """Scores against the shards numbered `rank`, `rank + scorers` and so on."""
 
     def __init__(
-        self, snapshot: Snapshot, device: str = "cpu", scratch: Path | None = None, rank: int = 0, scorers: int = 1
+        self,
+        snapshot: Snapshot,
+        device: str = "cpu",
+        scratch: Path | None = None,
+        rank: int = 0,
+        scorers: int = 1,
+        kept: Kept | None = None,
     ) -> None:
         self.snapshot, self.device = snapshot, device
         self.sharding = snapshot.graph.sharding
@@ -67,8 +74,8 @@ class Scorer:
         self.model = snapshot.model(device).requires_grad_(False)
         self._scratch = scratch
         this = weakref.proxy(self)  # without a cycle, a scorer's memory is freed as soon as it is dropped
-        stored = StoredShards(snapshot, self.model, lambda: this.counts, device)
-        self.source: ShardSource = KeptShards(stored, KEPT_BYTES)
+        self.kept = kept or Kept(KEPT_BYTES)
+        self.source = ShardSource(snapshot, self.model, lambda: this.counts, device, self.kept)
         self._temporary: TemporaryDirectory[str] | None = None
         self._context_files: dict[tuple[int, Side], Path] = {}  # only those that are whole
         self._files_lock = threading.RLock()  # several threads may ask one scorer at once
@@ -86,7 +93,12 @@ class Scorer:
     @cached_property
     def buckets(self) -> Buckets:
         graph = self.snapshot.graph
-        return Buckets(graph.folder, graph.edges, graph.sharding, self._scratch or self._temporary_folder())
+        return Buckets(graph.folder, graph.edges, graph.sharding, self.scratch)
+
+    @property
+    def scratch(self) -> Path:
+        """A local folder that lasts as long as this scorer."""
+        return self._scratch or self._temporary_folder()
 
     @property
     def counts(self) -> Counts:
@@ -122,7 +134,10 @@ class Scorer:
         """A shard's vectors as heads and as tails. Context is computed once, and kept on disk."""
         if not self.model.neighbours:
             return dict.fromkeys(SIDES, self.source.vectors(shard))
-        return {role: np.load(self._context_file(shard, role)) for role in SIDES}
+        return {
+            role: self.kept.get(("context", shard, role), partial(np.load, self._context_file(shard, role)))
+            for role in SIDES
+        }
 
     def _context_file(self, shard: int, role: Side) -> Path:
         with self._files_lock:

@@ -13,12 +13,13 @@ from bigkge.models.base import Model, ModelSettings
 from bigkge.models.pooled import PooledModel
 from bigkge.models.registry import build_model
 from bigkge.models.relations import Relations
-from bigkge.storage.arrays import StoredFile, open_arrays
+from bigkge.storage.arrays import ArrayFile, StoredFile, open_arrays
 from bigkge.storage.manifest import State
 from bigkge.storage.sharding import Sharding
 from bigkge.storage.shards import CODECS, STATE, VECTORS, ShardCodec, Storage
 
 HUBS = "hubs"  # their group in a state's file of relations
+PATCH = "patch"
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,23 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class HubValues:
-    """The entities that every worker trains a copy of. These values replace their rows in the shards' files."""
+class EntityValues:
+    """Some entities' values, stored apart from the shards, whose rows they replace."""
 
     ids: np.ndarray  # ascending
     vectors: np.ndarray
     state: np.ndarray
 
-    def arrays(self) -> list[tuple[str, np.ndarray]]:
-        return [(f"{HUBS}/ids", self.ids), (f"{HUBS}/{VECTORS}", self.vectors), (f"{HUBS}/{STATE}", self.state)]
+    @staticmethod
+    def read(file: ArrayFile, group: str) -> "EntityValues | None":
+        return (
+            EntityValues(*(file.read(f"{group}/{name}") for name in ("ids", VECTORS, STATE)))
+            if file.has(group)
+            else None
+        )
+
+    def arrays(self, group: str) -> list[tuple[str, np.ndarray]]:
+        return [(f"{group}/ids", self.ids), (f"{group}/{VECTORS}", self.vectors), (f"{group}/{STATE}", self.state)]
 
 
 @dataclass(frozen=True)
@@ -98,18 +107,23 @@ class Snapshot:
         return read
 
     @cached_property
-    def hubs(self) -> HubValues | None:
+    def hubs(self) -> EntityValues | None:
+        """The entities that every worker trains a copy of."""
         with open_arrays(self.graph.folder, self.state.relations) as file:
-            return (
-                HubValues(*(file.read(f"{HUBS}/{name}") for name in ("ids", VECTORS, STATE)))
-                if file.has(HUBS)
-                else None
-            )
+            return EntityValues.read(file, HUBS)
 
-    def values_of(self, ids: np.ndarray) -> HubValues:
+    @cached_property
+    def patch(self) -> EntityValues | None:
+        """What `extend` has added. A state with a patch has no hubs."""
+        if self.state.patch is None:
+            return None
+        with open_arrays(self.graph.folder, self.state.patch) as file:
+            return EntityValues.read(file, PATCH)
+
+    def values_of(self, ids: np.ndarray) -> EntityValues:
         """Some entities' vectors and optimiser state."""
         sharding = self.graph.sharding
-        values = HubValues(
+        values = EntityValues(
             ids, np.empty((len(ids), self.graph.settings.dim), np.float32), np.empty(len(ids), np.float32)
         )
         for read, into in ((self.shard, values.vectors), (self.shard_state, values.state)):
@@ -119,23 +133,28 @@ class Snapshot:
     def shard(self, shard: int) -> np.ndarray:
         """A shard's vectors, before the model embeds them."""
         with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
-            return self._with_hubs(self.graph.codec.read_vectors(file), shard)
+            return self._completed(self.graph.codec.read_vectors(file), shard)
 
     def shard_rows(self, shard: int, rows: slice) -> np.ndarray:
         """Some of a shard's vectors. Only the whole has a checksum, so read that first."""
         with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
-            return self._with_hubs(self.graph.codec.read_rows(file, rows), shard, rows.start)
+            return self._completed(self.graph.codec.read_rows(file, rows), shard, rows)
 
     def shard_state(self, shard: int) -> np.ndarray:
         """A shard's optimiser state."""
         with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
-            return self._with_hubs(self.graph.codec.read_state(file), shard)
+            return self._completed(self.graph.codec.read_state(file), shard)
 
-    def _with_hubs(self, values: np.ndarray, shard: int, first_row: int = 0) -> np.ndarray:
-        if hubs := self.hubs:
-            shards, rows = self.graph.sharding.locate(hubs.ids)
-            here = (shards == shard) & (first_row <= rows) & (rows < first_row + len(values))
-            values[rows[here] - first_row] = (hubs.vectors if values.ndim == 2 else hubs.state)[here]
+    def _completed(self, values: np.ndarray, shard: int, rows: slice = slice(None)) -> np.ndarray:
+        """Some rows of a shard's file, with the values that are stored apart."""
+        if not (apart := self.patch or self.hubs):
+            return values
+        wanted = range(self.graph.sharding.size(shard))[rows]
+        if len(values) < len(wanted):
+            values = np.concatenate([values, np.zeros((len(wanted) - len(values), *values.shape[1:]), np.float32)])
+        shards, own = self.graph.sharding.locate(apart.ids)
+        here = (shards == shard) & (wanted.start <= own) & (own < wanted.stop)
+        values[own[here] - wanted.start] = (apart.vectors if values.ndim == 2 else apart.state)[here]
         return values
 
 

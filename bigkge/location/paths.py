@@ -236,6 +236,15 @@ class Location:
                 shutil.move(source, near)
         sync(target.parent)
 
+    def link_to(self, target: "Location") -> None:
+        """Copy a file that never changes: as a hard link, where the two places can share one."""
+        if not (self.remote or target.remote):
+            target.parent.make_folder()
+            with suppress(OSError):
+                os.link(self.path, target.path)
+                return
+        self.copy_to(target)
+
     def copy_to(self, target: "Location") -> None:
         """Copy one file."""
         if target.remote and self.remote:

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from bigkge.kernels import unit_length
+from bigkge.kernels import dot_scores, unit_length
 from bigkge.models.base import (
     OTHER,
     SIDES,
@@ -33,7 +33,8 @@ def free_entries(counts: np.ndarray, largest: int, min_sparsity: float, dim: int
 
 def project(matrices: Tensor, vectors: Tensor) -> Tensor:
     """`M x`, scaled back into the unit ball, for matrices (..., dim, dim) and vectors (..., vectors, dim)."""
-    return unit_length(vectors @ matrices.mT, shortest=1)
+    each = matrices.expand(*vectors.shape[:-2], -1, -1).reshape(-1, *matrices.shape[-2:])
+    return unit_length(dot_scores(vectors.reshape(len(each), *vectors.shape[-2:]), each), shortest=1).view_as(vectors)
 
 
 @DYNAMIC_OPERATORS.register_as("transparse")

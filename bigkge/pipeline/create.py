@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,7 +29,7 @@ from bigkge.pipeline.workers import memory_budget
 from bigkge.storage.arrays import StoredFile
 from bigkge.storage.bucketing import Splits, write_buckets
 from bigkge.storage.buckets import EDGES, SPLITS, Buckets, file_checksum
-from bigkge.storage.counts import COUNTS, write_counts
+from bigkge.storage.counts import COUNTS, count_shard, write_counts
 from bigkge.storage.manifest import Manifest
 from bigkge.storage.sharding import Sharding
 from bigkge.training.driver import initialise
@@ -76,16 +77,15 @@ def create_run(
 
     buckets = Buckets(folder, edges, sharding, working)
     types = dataset.entity_names.type_names()
-    counts = StoredFile(
-        COUNTS, write_counts(working / COUNTS, buckets, dataset.entity_names.type_numbers(types), len(types))
-    )
+    numbers, count = dataset.entity_names.type_numbers(types), partial(count_shard, buckets)
+    counts = StoredFile(COUNTS, write_counts(working / COUNTS, sharding, dataset.relations, count, numbers, len(types)))
     (folder / COUNTS).put(working / COUNTS)
     _check_weights(buckets, weights)
     relations = relations_of(buckets.relation_counts, implies)
     graph = Graph(folder, edges, sharding, relations, config.model, counts, config.train.prior_scale, config.storage)
     resident = workload_of(config, buckets, workload.warm_bytes).choose(memory, sharding.shards, config.resident)[1]
     config = config.replace({"shards": sharding.shards, "resident": resident})
-    del buckets
+    del buckets, count
     job = Job(graph, attempt, config.train, config.seed, config.precision == "bf16", weights)
     worker_group.start(job)
     manifest = Manifest(

@@ -31,7 +31,8 @@ LARGE_ENTITIES = 100_000
 SPARSE_TRIPLES_PER_ENTITY = 8
 SPARSE_NEGATIVES = 128
 # In a graph that is not sparse, a relation's own answers are most of its rivals, so more of them are drawn.
-DENSE_SAMPLING = {"train.by_relation": 0.8, "train.chunk_size": 128}
+DENSE_BY_RELATION = 0.8
+DENSE_CHUNK = 128  # for a quick step, in which more negatives cost little
 SPARSE_N3_FACTOR = 1.25  # an entity with a few triples can learn them by heart
 FULL_N3_TRIPLES_PER_ENTITY = 16  # with more, N3 is lowered in proportion
 WEAKEST_N3_FACTOR = 0.3
@@ -157,22 +158,21 @@ def _objective(config: Config, graph: GraphSize) -> Overrides:
     if graph.is_large_and_sparse:
         defaults["train.negatives"] = SPARSE_NEGATIVES
     if train.by_relation and not graph.is_sparse:
-        defaults |= DENSE_SAMPLING
+        defaults["train.by_relation"] = DENSE_BY_RELATION
+        defaults |= {"train.chunk_size": DENSE_CHUNK} if model_class(config.model.name).has_quick_step else {}
     if graph.has_types:
         defaults["train.balance"] = TYPED_BALANCE
     return defaults
 
 
-def _epoch_cost(config: Config, graph: GraphSize) -> int:
+def epoch_cost(config: Config, graph: GraphSize) -> int:
     return graph.triples * TRAINING_COST * min(config.train.negatives, graph.entities)
 
 
 def _epochs_between_validations(config: Config, graph: GraphSize) -> int:
     """As few as keep validation within its share of the cost, and no more than the default without a prior."""
     validation = 2 * (config.eval.sample or math.inf) * graph.entities
-    needed = max(
-        validation / VALIDATION_SHARE / _epoch_cost(config, graph), TRIPLES_BETWEEN_VALIDATIONS / graph.triples
-    )
+    needed = max(validation / VALIDATION_SHARE / epoch_cost(config, graph), TRIPLES_BETWEEN_VALIDATIONS / graph.triples)
     return math.ceil(min(needed, config.eval.every))
 
 
@@ -182,5 +182,5 @@ def final_sample(config: Config, graph: GraphSize, epochs: int) -> int | None:
         return config.eval.final
     if config.eval.final == "full" or config.eval.protocol == "given":
         return None
-    allowed = max(FREE_EVALUATION, FINAL_SHARE * epochs * _epoch_cost(config, graph))
+    allowed = max(FREE_EVALUATION, FINAL_SHARE * epochs * epoch_cost(config, graph))
     return max(FEWEST_FINAL_TRIPLES, math.ceil(allowed / (2 * graph.entities)))

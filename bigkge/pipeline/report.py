@@ -9,12 +9,18 @@ from pydantic import BaseModel, ValidationError
 
 from bigkge.config import flatten
 from bigkge.errors import BigKGEError, UserError
-from bigkge.inference.answers import answer
+from bigkge.evidence.refiner import Refiner
+from bigkge.evidence.stored import MARKER, read_refinement
+from bigkge.inference.answers import answer, plain_answers
 from bigkge.inference.filters import Filter
+from bigkge.inference.scorer import KEPT_BYTES
 from bigkge.location import Location
 from bigkge.location.outputs import check_file, new_file
+from bigkge.pipeline.arguments import Place
+from bigkge.pipeline.refine import account, open_refiner
+from bigkge.pipeline.refined_answers import refined_answers
 from bigkge.pipeline.report_page import Contents, render
-from bigkge.pipeline.run import Place, Run, parts_of
+from bigkge.pipeline.run import Run, parts_of
 from bigkge.pipeline.run_folder import read_metrics
 from bigkge.pipeline.stored_run import StoredRun
 from bigkge.storage.buckets import SPLITS
@@ -47,11 +53,19 @@ def write_report(run: Place | Run, out: Place | None, overwrite: bool, data: Pla
     """Write the page on a run or a sweep, and return where it is."""
     folder = parts_of(run).folder if isinstance(run, Run) else Location.of(run)
     sweep = _read_sweep(folder)
-    loaded = parts_of(run if isinstance(run, Run) else Run(folder / "best" if sweep.trials else folder, data))
+    loaded = parts_of(
+        run if isinstance(run, Run) else Run(folder / "best" if sweep.trials else folder, data, memory=KEPT_BYTES)
+    )
     target = folder / REPORT if out is None else Location.of(out)
     check_file(target, overwrite)
     try:
-        predictions, why_none = _sample_predictions(loaded), ""
+        refinement, why_plain = read_refinement(loaded.snapshot), ""
+    except UserError:
+        is_stale = (loaded.folder / MARKER).exists()
+        refinement, why_plain = None, "The refinement is stale, since the run has trained on." if is_stale else ""
+    refiner = open_refiner(loaded, loaded.scorer.alone) if refinement else None
+    try:
+        predictions, why_none = _sample_predictions(loaded, refiner), ""
     except BigKGEError as error:  # a run that diverged is one that people want a report on
         predictions, why_none = [], f"There are none: {error}."
     manifest = loaded.manifest
@@ -63,6 +77,10 @@ def write_report(run: Place | Run, out: Place | None, overwrite: bool, data: Pla
         metrics=read_metrics(loaded.folder),
         predictions=predictions,
         why_no_predictions=why_none,
+        refinement=account(loaded, refinement, refiner.proposer.walker.opened(refiner.proposer.scorer).rules)
+        if refinement and refiner
+        else None,
+        why_not_refined=why_plain,
         trials=[trial.model_dump() for trial in sweep.trials],
         best_trial=sweep.best,
     )
@@ -86,7 +104,7 @@ def _read_sweep(folder: Location) -> _Sweep:
     return sweep
 
 
-def _sample_predictions(run: StoredRun) -> list[dict[str, Any]]:
+def _sample_predictions(run: StoredRun, refiner: Refiner | None) -> list[dict[str, Any]]:
     """New tails for a few heads, in as many different relations as there are.
 
     They come from the held-out triples, which are of the relations that the user cares about.
@@ -107,7 +125,9 @@ def _sample_predictions(run: StoredRun) -> list[dict[str, Any]]:
     names = run.relations.rows(pairs[:, 1])["name"]
     queries = pa.table({"head": heads["name"], "relation": names, "tail": pa.nulls(len(pairs), pa.string())})
     answers = defaultdict(list)
-    for table in answer(scorer, run.entities, run.relations, [queries], ANSWERS, Filter(SPLITS, without_anchor=True)):
+    allowed = Filter(SPLITS, without_anchor=True)
+    find = refined_answers(run, refiner, ANSWERS, allowed, True) if refiner else plain_answers(scorer, ANSWERS, allowed)
+    for table in answer(run.entities, run.relations, [queries], find):
         for row in table.to_pylist():
             answers[row["head"], row["relation"]].append(row | {"name": row["tail"]})
     return [

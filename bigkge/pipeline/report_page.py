@@ -44,6 +44,8 @@ class Contents:
     metrics: dict[str, Any] | None  # None while the run is unfinished
     predictions: Sequence[dict[str, Any]] = ()  # each has `head`, `relation` and `answers`
     why_no_predictions: str = ""
+    refinement: dict[str, Any] | None = None  # as `refine` gives it
+    why_not_refined: str = ""
     trials: Sequence[dict[str, Any]] = ()
     best_trial: Any = None
 

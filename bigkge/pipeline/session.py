@@ -99,6 +99,7 @@ class Session:
         while True:
             if self._validation_is_due():
                 self._validate(driver, buckets)
+            observer.recorded(self.manifest.history)
             if finished(self.manifest, config.model, config.train):
                 self._choose_prior_weight(buckets)
                 return self._conclude(buckets)
@@ -183,7 +184,9 @@ class Session:
         sample = sample if sample and sample < whole else None
         allowed = None if config.eval.protocol == "given" else Filter(SPLITS)
         scorers = scorers_of(self.worker_group, manifest.chosen)
-        metrics = StoredRun(self.job.graph.folder).rank(scorers, buckets, split, allowed, Selection(sample=sample))
+        stored = StoredRun(self.job.graph.folder)
+        stored.buckets = buckets
+        metrics = stored.rank(scorers, split, allowed, Selection(sample=sample))
         return metrics | ({"sampled_from": whole} if sample else {})
 
     def _conclude(self, buckets: Buckets) -> dict[str, Any]:

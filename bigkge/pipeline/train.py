@@ -1,13 +1,15 @@
 """From settings to a trained and evaluated run: starts it or resumes it, and gets over lost workers."""
 
+import copy
 import logging
+import math
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bigkge.config import VERSION_1_SETTINGS, Config, Overrides, asks_for_other_loss, parse, resumed, with_paths
-from bigkge.errors import BigKGEError
+from bigkge.errors import BigKGEError, UserError
 from bigkge.location import Location
 from bigkge.pipeline.create import check_unchanged
 from bigkge.pipeline.init import starts_from_vectors
@@ -25,6 +27,23 @@ from bigkge.training.settings import Attempt
 from bigkge.training.worker_group import WorkerLost
 
 log = logging.getLogger("bigkge")
+
+
+class EpochCallback(Observer):
+    """Calls a user's function once with each new line of the history."""
+
+    def __init__(self, on_epoch: Callable[[dict[str, Any]], object]) -> None:
+        if not callable(on_epoch):
+            raise UserError(f"on_epoch must be a function that takes a dict, not {on_epoch!r}")
+        self._on_epoch, self._told = on_epoch, math.inf
+
+    def epoch_started(self, epoch: int, epochs: int, triples: int, status: Callable[[], tuple[int, float]]) -> None:
+        self._told = min(self._told, epoch - 1)
+
+    def recorded(self, history: Sequence[dict[str, Any]]) -> None:
+        if history and history[-1]["epoch"] > self._told:
+            self._told = history[-1]["epoch"]
+            self._on_epoch(copy.deepcopy(history[-1]))
 
 
 def absolute(overrides: Overrides) -> Overrides:

@@ -1,6 +1,7 @@
 """Decides where a run's work happens, and opens a worker group there. Ray is loaded only for a run with workers."""
 
 import logging
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,8 +17,9 @@ from bigkge.inference.scorer import ScorerGroup
 from bigkge.kernels import use_threads, using_kernels
 from bigkge.location import Location
 from bigkge.pipeline.sizing import Budget
+from bigkge.pipeline.stored_run import StoredRun
 from bigkge.storage.manifest import State
-from bigkge.training.settings import Attempt
+from bigkge.training.settings import Attempt, Job
 from bigkge.training.worker import Worker
 from bigkge.training.worker_group import LocalWorkerGroup, WorkerGroup, call_all
 
@@ -98,3 +100,17 @@ def scorers_of(worker_group: WorkerGroup, state: State) -> ScorerGroup:
     """The group's workers, as scorers of a committed state."""
     scorers: Any = partial(call_all, worker_group, "workers", Worker.infer, state)
     return scorers
+
+
+@contextmanager
+def scorers_for(run: StoredRun, workers: int | None) -> Iterator[ScorerGroup]:
+    """Scorers of an opened run: its own, or Ray workers, and then only they need the device. None is any cluster's."""
+    if not workers and (workers == 0 or not in_cluster()):
+        yield run.scorer.alone
+        return
+    anew = {"threads": None, "pool": None, "pool_gpus": 0, "kernels": "tuned"}
+    config = place(run.config.replace({"workers": workers, "device": run.device} | anew))
+    attempt = Attempt(run.folder, None, uuid.uuid4().hex[:12], owns_run=False)
+    with open_worker_group(config, attempt) as worker_group:
+        worker_group.start(Job(run.snapshot.graph, attempt, config.train, config.seed, bf16=False))
+        yield scorers_of(worker_group, run.snapshot.state)

@@ -50,7 +50,7 @@ def write_buckets(path: Path, splits: Splits, sharding: Sharding, memory: int) -
         for split, size in splits.sizes.items():
             total, edges = splits.edge_count(split), splits.edges(split)
             parts = min(max(1, math.ceil(total * BYTES_PER_TRIPLE / memory)), MAX_PARTS)
-            sorter = _Sorter(parts, edge_width(splits.weighted and split == "train"), path.parent)
+            sorter = Sorter(parts, edge_width(splits.weighted and split == "train"), path.parent)
             if split == "train":
                 edges = _counted(file, edges, sharding.entities, splits.relations, sorter)
             else:
@@ -66,7 +66,7 @@ def _copy(dataset: h5py.Dataset, batches: Iterable[tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class _Sorter:
+class Sorter:
     """Divides edges into parts that each fit in memory, through files."""
 
     parts: int
@@ -98,7 +98,7 @@ class _Sorter:
 
 
 def _counted(
-    file: h5py.File, batches: EdgeBatches, entities: int, relations: int, sorter: _Sorter
+    file: h5py.File, batches: EdgeBatches, entities: int, relations: int, sorter: Sorter
 ) -> Iterator[Edges[np.ndarray]]:
     """Fill in each edge's `count`, and store what else is counted on the way."""
     distinct = {HEAD: np.zeros(relations, np.int64), TAIL: np.zeros(relations, np.int64)}
@@ -112,7 +112,7 @@ def _counted(
             unique, inverse, counts = np.unique(pairs(edges), return_inverse=True, return_counts=True)
             edges.count[:] += counts.astype(np.int32)[inverse]
             distinct[column] += np.bincount(unique % relations, minlength=relations)
-            _set_bits(seen, unique // relations)
+            set_bits(seen, unique // relations)
             del unique, inverse, counts
             yield edges
 
@@ -126,13 +126,13 @@ def _counted(
     file.attrs["mean_weight"] = float(f"{total_weight / max(triples.sum(), 1):.4g}")
 
 
-def _set_bits(bits: np.ndarray, ascending: np.ndarray) -> None:
+def set_bits(bits: np.ndarray, ascending: np.ndarray) -> None:
     places = ascending >> 3
     firsts = np.flatnonzero(np.diff(places, prepend=-1))
     bits[places[firsts]] |= np.bitwise_or.reduceat(np.left_shift(1, ascending & 7).astype(np.uint8), firsts)
 
 
-def _write_split(group: h5py.Group, batches: EdgeBatches, total: int, sharding: Sharding, sorter: _Sorter) -> None:
+def _write_split(group: h5py.Group, batches: EdgeBatches, total: int, sharding: Sharding, sorter: Sorter) -> None:
     buckets = sharding.shards**2
     span = (2**63 - 1) // buckets  # the keys of one bucket
 

@@ -34,21 +34,26 @@ def _checksum(path: Path, version: tuple[int, ...]) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
+def local_file(folder: Location, stored: StoredFile, scratch: Path) -> Path:
+    """The checked path of a file that is read in many small pieces. One on S3 is downloaded to `scratch`."""
+    location = folder / stored.name
+    if not location.exists():
+        raise DamagedFile.at(location, "missing")
+    path = scratch / stored.name if location.remote else Path(location.path)
+    if not path.exists():
+        with Location(str(path)).writing() as partial:
+            location.copy_to(Location(str(partial)))
+    if file_checksum(path) != stored.checksum:
+        raise DamagedFile.at(location, "corrupt (it does not match its checksum)")
+    return path
+
+
 class Buckets:
     """The file of a run's edges. An edge names its head and its tail by their rows in their shards."""
 
     def __init__(self, folder: Location, stored: StoredFile, sharding: Sharding, scratch: Path) -> None:
-        """A file on S3 is downloaded to `scratch`, since it is read in many small pieces."""
-        location, self.sharding = folder / stored.name, sharding
-        if not location.exists():
-            raise DamagedFile.at(location, "missing")
-        self._path = scratch / stored.name if location.remote else Path(location.path)
-        if not self._path.exists():
-            with Location(str(self._path)).writing() as partial:
-                location.copy_to(Location(str(partial)))
-        if file_checksum(self._path) != stored.checksum:
-            raise DamagedFile.at(location, "corrupt (it does not match its checksum)")
-        with self._open() as file:
+        self.sharding, self._path = sharding, local_file(folder, stored, scratch)
+        with self.opened() as file:
             self.relation_counts: np.ndarray = file["relations"][()]  # (3, relations): triples, heads, tails
             self.mean_weight = float(file.attrs.get("mean_weight", 1.0))  # of the training triples
             self._widths = {split: file[f"{split}/buckets/edges"].shape[1] for split in SPLITS}
@@ -57,7 +62,7 @@ class Buckets:
             self._starts = {split: file[f"{split}/buckets/edges"].id.get_offset() for split in SPLITS}
 
     @contextmanager
-    def _open(self) -> Iterator[h5py.File]:
+    def opened(self) -> Iterator[h5py.File]:
         with self._path.open("rb") as raw, h5py.File(raw, "r") as file:
             yield file
 
@@ -111,10 +116,10 @@ class Buckets:
 
     def held_out(self, split: str, rows: int) -> Iterator[np.ndarray]:
         """Valid's or test's triples as ids, in the dataset's order."""
-        with self._open() as file:
+        with self.opened() as file:
             total = len(file[f"{split}/triples"])
         for start in range(0, total, rows):
-            with self._open() as file:
+            with self.opened() as file:
                 triples = file[f"{split}/triples"][start : start + rows]
             yield triples.astype(np.int64)
 
@@ -131,7 +136,7 @@ class Buckets:
 
     def in_train(self, ids: np.ndarray) -> np.ndarray:
         """Whether each entity is in a training triple."""
-        with self._open() as file:
+        with self.opened() as file:
             bits = np.memmap(self._path, np.uint8, "r", file["seen"].id.get_offset(), file["seen"].shape)
         return np.asarray(bits[ids >> 3] >> (ids & 7) & 1, bool)
 

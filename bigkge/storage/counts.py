@@ -40,13 +40,26 @@ class ShardCounts:
 
     @staticmethod
     def of(rows: np.ndarray, relations: np.ndarray, counts: np.ndarray, size: int) -> "ShardCounts":
-        parts = np.bincount(rows, minlength=size), relations, counts
+        return ShardCounts.narrowed(np.bincount(rows, minlength=size), relations, counts)
+
+    @staticmethod
+    def narrowed(*parts: np.ndarray) -> "ShardCounts":
         return ShardCounts(*(part.astype(np.min_scalar_type(int(part.max(initial=0)))) for part in parts))
 
     @property
     def rows(self) -> np.ndarray:
         """Each entry's row."""
         return np.arange(len(self.sizes)).repeat(self.sizes)
+
+    def of_rows(self, rows: np.ndarray) -> "ShardCounts":
+        """The counts of some ascending rows, as if they were a shard."""
+        is_chosen = np.zeros(len(self.sizes), bool)
+        is_chosen[rows] = True
+        entries = np.flatnonzero(is_chosen.repeat(self.sizes))
+        return ShardCounts(self.sizes[rows], self.relations[entries], self.counts[entries])
+
+
+CountShard = Callable[[int, int], ShardCounts]  # of a shard and a column
 
 
 def count_shard(buckets: Buckets, shard: int, column: int) -> ShardCounts:
@@ -78,12 +91,13 @@ class Tally:
     triples: np.ndarray  # (relations, types) the sum of all the counts
 
 
-def write_counts(path: Path, buckets: Buckets, types: Iterable[np.ndarray], type_count: int) -> str:
+def write_counts(
+    path: Path, sharding: Sharding, relations: int, count: CountShard, types: Iterable[np.ndarray], type_count: int
+) -> str:
     """Write the file that `Counts` reads, and give its checksum.
 
     `types` numbers each entity's, the commonest first, in batches of consecutive ids.
     """
-    sharding, relations = buckets.sharding, buckets.relation_counts.shape[1]
     shape = relations, min(type_count, types_kept_apart(relations))
 
     def arrays(types_of: Callable[[int], np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
@@ -91,15 +105,16 @@ def write_counts(path: Path, buckets: Buckets, types: Iterable[np.ndarray], type
         for column, role in ROLES.items():
             tally = Tally(np.zeros((*shape, LARGEST_TALLIED + 1), np.int64), np.zeros(shape, np.int64))
             for shard in range(sharding.shards):
-                own, counted = types_of(shard), count_shard(buckets, shard, column)
+                own, counted = types_of(shard), count(shard, column)
                 yield from ((f"{role}/{shard}/{name}", array) for name, array in vars(counted).items())
                 cells = counted.relations * np.int64(shape[1]) + own.repeat(counted.sizes)
-                small, by_count = counted.counts <= LARGEST_TALLIED, tally.entities.reshape(-1)
-                np.add.at(tally.triples.reshape(-1), cells, counted.counts.astype(np.int64))
-                cells *= LARGEST_TALLIED + 1
-                np.add.at(by_count, cells[small] + counted.counts[small], 1)
-                np.subtract.at(by_count, cells, 1)
-                tally.entities[..., 0] += np.bincount(own, minlength=shape[1])
+                tally.triples[:] += (
+                    np.bincount(cells, counted.counts, tally.triples.size).reshape(shape).astype(np.int64)
+                )
+                cells = cells * (LARGEST_TALLIED + 2) + np.minimum(counted.counts, LARGEST_TALLIED + 1)
+                by_count = np.bincount(cells, minlength=tally.triples.size * (LARGEST_TALLIED + 2)).reshape(*shape, -1)
+                tally.entities[:] += by_count[..., :-1]
+                tally.entities[..., 0] += np.bincount(own, minlength=shape[1]) - by_count.sum(-1)
             yield f"{role}/entities", tally.entities
             yield f"{role}/triples", tally.triples
 

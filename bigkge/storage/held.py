@@ -75,6 +75,8 @@ def hold(folder: Location, state: State) -> State:
 
     try:
         files = {"shards": list(map(held, state.shards)), "networks": list(map(held, state.networks))}
-        return state.model_copy(update=files | {"relations": held(state.relations)})
+        return state.model_copy(
+            update=files | {"relations": held(state.relations), "patch": state.patch and held(state.patch)}
+        )
     except OSError:
         return state  # whatever reads that file says what is wrong with it

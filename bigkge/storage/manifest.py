@@ -37,11 +37,12 @@ class State(Record):
     shards: list[StoredFile]
     relations: StoredFile
     networks: list[StoredFile] = []
+    patch: StoredFile | None = None  # from `extend`: entities' values that replace or add to the shards' rows
     prior_weight: float | None = None  # where validation has chosen one for this state
 
     @property
     def files(self) -> list[StoredFile]:
-        return [*self.shards, self.relations, *self.networks]
+        return [*self.shards, self.relations, *self.networks, *filter(None, [self.patch])]
 
 
 class PartialEpoch(Record):

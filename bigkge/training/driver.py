@@ -46,6 +46,9 @@ class Observer:
     def epoch_finished(self, record: dict[str, Any]) -> None:
         """Called after an epoch's commit, with its line of `history.jsonl`."""
 
+    def recorded(self, history: Sequence[dict[str, Any]]) -> None:
+        """Called before each epoch and after the last, with the history so far, validations included."""
+
     def validated(self, epoch: int, metrics: dict[str, Any]) -> None:
         """Called after a validation's commit, with `mrr` and the other overall figures."""
 
@@ -142,6 +145,10 @@ class Driver:
 
         `slots` says how many shards a worker has room for, with so many resident.
         """
+        if (latest := manifest.latest).patch:
+            call_all(self.worker_group, "workers", Worker.absorb_patch, latest)
+            whole = publish(self.worker_group, {}, [()] * self.worker_group.size("workers"), latest.epoch, latest.stage)
+            self.commit(manifest := manifest.replace(latest=whole))
         job, epoch, workers = self.job, manifest.latest.epoch, self.worker_group.size("workers")
         done = manifest.underway or PartialEpoch(resident=resident)
         last_commit = time.perf_counter()

@@ -20,6 +20,7 @@ class Replicated:
     def __init__(self, values: Tensor, state: Tensor, max_norm: float | None, is_sparse: bool) -> None:
         """`values` is (rows, width), and `state` that or (rows, 1). Unless it `is_sparse`, all is merged."""
         self.values, self.state, self._max_norm, self._is_sparse = values, state, max_norm, is_sparse
+        self.rate = 1.0  # of its steps in the visit under way
         self._merged = torch.cat([values, state], dim=1)
         self._block = SMALLEST_BLOCK if values.shape[1] == 1 else 1
         # A flag for each block of rows that has changed, and a last one for the rows that are not this table's.
@@ -52,11 +53,16 @@ class Replicated:
         changes[:, : self.values.shape[1]] *= OPTIMISER.step_divisor(state)
         return changes
 
-    def apply(self, rows: Tensor, summed: Tensor) -> None:
-        """Take the step that one optimiser would have taken with all the workers' gradients."""
+    def apply(self, rows: Tensor, summed: Tensor, steps: Tensor) -> None:
+        """Take the step that one optimiser would have taken with the sum of the workers' gradients.
+
+        Each has taken about `steps`, blind to the others. Where their gradients agree, the square of the sum is several
+        times the sum of the squares, and a step that was divided only by the latter would overshoot.
+        """
         width, merged = self.values.shape[1], self._merged.index_select(0, rows)
         values, state = merged[:, :width], merged[:, width:]
-        state += summed[:, width:]
+        squares = (summed[:, :width] / self.rate).square_().div_(steps)
+        state += summed[:, width:].maximum(squares if state.shape[1] == width else squares.mean(1, keepdim=True))
         values += summed[:, :width] / OPTIMISER.step_divisor(state)
         if self._max_norm is not None:
             values.copy_(torch.where(OPTIMISER.frozen(state), values, values.renorm(2, 0, self._max_norm)))
@@ -72,23 +78,23 @@ class Replicated:
 class Merger:
     """Merges some tables with the other workers'. A merge is two messages: which rows changed, and their changes."""
 
-    def __init__(self, tables: Sequence[Replicated], link: Link) -> None:
-        self._tables, self._link = tables, link
+    def __init__(self, tables: Sequence[Replicated], link: Link, workers: int) -> None:
+        self._tables, self._link, self._workers = tables, link, workers
         self.seconds, self.bytes_sent = 0.0, 0
 
-    def merge(self) -> None:
+    def merge(self, steps: int) -> None:
+        """`steps` is how many this worker has taken since the last merge."""
         started, tables = time.perf_counter(), self._tables
         flags = torch.cat([table.flags for table in tables])
         self._link.union(flags)
         by_table = flags.cpu().split([len(table.flags) for table in tables])
         rows = [table.flagged_rows(own) for table, own in zip(tables, by_table, strict=True)]
         changes = [table.changes(own) for table, own in zip(tables, rows, strict=True)]
-        summed = torch.cat([own.flatten() for own in changes])
+        summed = torch.cat([*(own.flatten() for own in changes), changes[0].new_full((1,), steps / self._workers)])
         self._link.sum(summed)
-        for table, own_rows, own, total in zip(
-            tables, rows, changes, summed.split([c.numel() for c in changes]), strict=True
-        ):
-            table.apply(own_rows, total.view_as(own))
+        *totals, mean_steps = summed.split([*(own.numel() for own in changes), 1])
+        for table, own_rows, own, total in zip(tables, rows, changes, totals, strict=True):
+            table.apply(own_rows, total.view_as(own), mean_steps.clamp_min(1))
             table.flags.zero_()
         self.seconds += time.perf_counter() - started
         self.bytes_sent += flags.nbytes + summed.nbytes

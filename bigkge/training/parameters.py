@@ -1,7 +1,6 @@
 """Parameters that are updated only in the rows that a step used."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -78,6 +77,7 @@ class RelationParameters:
         self.model = model.to(device).train()
         self.named = dict(model.named_parameters())
         self.state: dict[str, Tensor] = {}
+        self._replicated: dict[str, Replicated] = {}
         for name, parameter in self.named.items():
             parameter.data = parameter.data.contiguous()
             self.state[name] = torch.zeros_like(parameter.data)
@@ -98,17 +98,19 @@ class RelationParameters:
                 values, state = matrix_of(parameter, parameter.data), matrix_of(parameter, self.state[name])
                 OPTIMISER.step(values, state, pieces, rate * self.model.rate_factor(name), self.model.max_norm(name))
 
-    @cached_property
-    def replicated(self) -> list[Replicated]:
-        """The parameters as tables to merge, with their changes from the first use of this on."""
-        tables = []
+    def replicated(self, rate: float) -> list[Replicated]:
+        """The parameters as tables to merge, with their changes from the first call on."""
         for name, parameter in self.named.items():
-            if parameter.requires_grad and parameter.numel():
+            if parameter.requires_grad and parameter.numel() and name not in self._replicated:
                 values, state = matrix_of(parameter, parameter.data), matrix_of(parameter, self.state[name])
-                tables.append(Replicated(values, state, self.model.max_norm(name), isinstance(parameter, RowTable)))
+                self._replicated[name] = Replicated(
+                    values, state, self.model.max_norm(name), isinstance(parameter, RowTable)
+                )
                 if isinstance(parameter, RowTable):
-                    parameter.replicated = tables[-1]
-        return tables
+                    parameter.replicated = self._replicated[name]
+        for name, table in self._replicated.items():
+            table.rate = rate * self.model.rate_factor(name) or 1.0  # with a rate of 0 nothing changes
+        return list(self._replicated.values())
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         """The parameters and the optimiser's state, under the names that they are stored by."""

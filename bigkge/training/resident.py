@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bigkge.hardware import empty_table
-from bigkge.inference.snapshot import HubValues
+from bigkge.inference.snapshot import EntityValues
 from bigkge.kernels.adagrad import gather_rows
 from bigkge.storage.sharding import Sharding
 from bigkge.training.merging import Replicated
@@ -90,12 +90,13 @@ class ResidentShards:
     def hub_parts(self) -> list[Tensor]:
         return [self.vectors.data[: self.hubs], self.state[: self.hubs]]
 
-    def hub_values(self, ids: np.ndarray) -> HubValues:
-        return HubValues(ids, *(part.cpu().numpy() for part in self.hub_parts()))
+    def hub_values(self, ids: np.ndarray) -> EntityValues:
+        return EntityValues(ids, *(part.cpu().numpy() for part in self.hub_parts()))
 
-    def replicate_hubs(self, max_norm: float | None) -> Replicated:
+    def replicate_hubs(self, rate: float, max_norm: float | None) -> Replicated:
         """The hubs as a table to merge, with their changes from now on."""
         self.vectors.replicated = _ReplicatedHubs(self, max_norm)
+        self.vectors.replicated.rate = rate or 1.0
         return self.vectors.replicated
 
     def _range(self, shard: int) -> slice:

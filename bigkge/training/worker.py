@@ -16,7 +16,7 @@ from torch import Tensor
 
 from bigkge.hardware import release_freed_memory
 from bigkge.inference.scorer import Scorer
-from bigkge.inference.snapshot import Snapshot
+from bigkge.inference.snapshot import HUBS, Snapshot
 from bigkge.models.comparators import Dot
 from bigkge.models.registry import seeded
 from bigkge.storage.arrays import StoredFile
@@ -121,6 +121,13 @@ class Worker(Replica):
                 self._fresh[shard] = write_shard(self.workspace, codec, shard, *(part.numpy() for part in parts))
             del vectors, part, parts
 
+    def absorb_patch(self, state: State) -> None:
+        """Write this worker's share of a state's shards again, with its patch in them."""
+        snapshot = Snapshot(self.job.graph, state)
+        for shard in range(self.number, len(state.shards), self._peers.workers):
+            parts = snapshot.shard(shard), snapshot.shard_state(shard)
+            self._fresh[shard] = write_shard(self.workspace, self.job.graph.codec, shard, *parts)
+
     def begin_epoch(self, committed: State, slots: int, hubs_file: StoredFile | None) -> list[int]:
         """Make room for `slots` shards, and give those that this worker still holds from the last commit."""
         graph, self._scorer = self.job.graph, None
@@ -195,14 +202,15 @@ class Worker(Replica):
         steps: Iterable[Step] = ((batch, None) for batch in batches)
         if self._pool:
             steps = self._pool.steps(batches, model, entities, job.train.relation_rate * phase.rate, random)
-        merger = self._merger(entities)
-        done = merged = 0
+        rates = job.train.rate * phase.rate, job.train.relation_rate * phase.rate
+        merger = self._merger(entities, *rates)
+        done = merged = done_at_merge = 0
 
         def merge_up_to(count: int) -> None:
-            nonlocal merged
+            nonlocal merged, done_at_merge
             while merger and merged < count:
-                merger.merge()
-                merged += 1
+                merger.merge(done - done_at_merge)
+                merged, done_at_merge = merged + 1, done
 
         def after_step(loss: Tensor) -> None:
             nonlocal done
@@ -213,7 +221,6 @@ class Worker(Replica):
 
         reference = AutogradStep(model, job.train, entities, edges.known, batches.generator)
         step = quickest_step(reference, self.relations, job.bf16)
-        rates = job.train.rate * phase.rate, job.train.relation_rate * phase.rate
         with seeded(*seed), torch.enable_grad():
             train_steps(steps, step, entities, self.relations, *rates, after_step)
         merge_up_to(assignment.merges)
@@ -228,12 +235,16 @@ class Worker(Replica):
             self._usage["bytes_sent"] += merger.bytes_sent
         return status
 
-    def _merger(self, entities: ResidentShards) -> Merger | None:
+    def _merger(self, entities: ResidentShards, entity_rate: float, relation_rate: float) -> Merger | None:
         """What merges this visit's changes. With a pool, the relations are the pool's."""
         if self._peers.link is None or self._pool:
             return None
-        hubs = [entities.replicate_hubs(self.relations.model.max_norm("entities"))] if entities.hubs else []
-        return Merger([*self.relations.replicated, *hubs], self._peers.link)
+        model, tables = self.relations.model, self.relations.replicated(relation_rate)
+        if entities.hubs:
+            tables.append(
+                entities.replicate_hubs(entity_rate * model.rate_factor("entities"), model.max_norm("entities"))
+            )
+        return Merger(tables, self._peers.link, self._peers.workers) if tables else None
 
     def round_hubs(self, epoch: int) -> None:
         """Round the hubs as a shard is, once an epoch: they are in every visit, and each rounding adds noise."""
@@ -241,7 +252,7 @@ class Worker(Replica):
         self.job.graph.codec.round(self.entities.hub_parts()[:1], (self.job.seed, epoch, 5))
 
     def _replicated_arrays(self) -> Iterable[tuple[str, np.ndarray]]:
-        hubs = self.entities.hub_values(self._hubs.ids).arrays() if self.entities and self._hubs else []
+        hubs = self.entities.hub_values(self._hubs.ids).arrays(HUBS) if self.entities and self._hubs else []
         return chain(self.relations.arrays(), hubs)
 
     def take_usage(self) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Makes `best` and `best.yaml` of a sweep's best trial, and evaluates it on test."""
 
-import os
 from typing import Any
 
 import yaml
@@ -19,20 +18,11 @@ DECISIVE = ("model.", "train.", "eval.", "seed", "init")
 
 
 def _copy(source: Location, target: Location, layout: Layout) -> None:
-    """Copy a run or a dataset, without a run's metrics. No file is changed in place, so a link is as good as a copy."""
+    """Copy a run or a dataset, without a run's metrics."""
     names = [file.relative_to(source) for file in source.children(recursive=True)]
     for name in sorted(names, key=lambda name: name == layout.marker):
-        if name in (METRICS, LOCK, CLAIM) or not layout.has_file(name):
-            continue
-        file = source / name
-        if not target.remote:
-            (target / name).parent.make_folder()
-            try:
-                os.link(file.path, (target / name).path)
-                continue
-            except OSError:
-                pass  # not every file system has links
-        file.copy_to(target / name)
+        if name not in (METRICS, LOCK, CLAIM) and layout.has_file(name):
+            (source / name).link_to(target / name)
 
 
 def install(sweep: Location, trial: Location, settings: Overrides) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def lasting_group(folder, settings):
         @contextmanager
         def in_use():
             with pytest.MonkeyPatch.context() as patch:
-                for module in ("bigkge.pipeline.train", "bigkge.pipeline.run"):
+                for module in ("bigkge.pipeline.train", "bigkge.pipeline.workers"):
                     patch.setattr(f"{module}.open_worker_group", lambda *_, **__: nullcontext(worker_group))
                 yield worker_group
 

@@ -6,7 +6,7 @@ from bigkge.location import Location
 from bigkge.storage.arrays import StoredFile
 from bigkge.storage.bucketing import Splits, write_buckets
 from bigkge.storage.buckets import EDGES, Buckets, file_checksum
-from bigkge.storage.counts import COUNTS, Counts, write_counts
+from bigkge.storage.counts import COUNTS, Counts, count_shard, write_counts
 from bigkge.storage.sharding import Sharding
 
 ENTITIES, RELATIONS = 53, 4
@@ -37,8 +37,6 @@ TYPES = np.arange(ENTITIES, dtype=np.uint8) % 3
 
 def count(folder, buckets):
     """The answer counts of some buckets, whose entities have `TYPES`."""
-    return Counts(
-        Location.of(folder),
-        StoredFile(COUNTS, write_counts(folder / COUNTS, buckets, np.array_split(TYPES, 3), TYPES.max() + 1)),
-        buckets,
-    )
+    sizes, types = (buckets.sharding, RELATIONS), (np.array_split(TYPES, 3), TYPES.max() + 1)
+    checksum = write_counts(folder / COUNTS, *sizes, lambda *place: count_shard(buckets, *place), *types)
+    return Counts(Location.of(folder), StoredFile(COUNTS, checksum), buckets)

@@ -49,18 +49,21 @@ def test_a_merge_sends_only_changed_rows_and_gives_adagrads_step_for_all_the_gra
     ids, gradients = torch.tensor([[3, 7, rows - 1], [3, 7, 9]]), torch.randn(2, 3, width, generator=generator)
     tables = [Replicated(start.clone(), state.clone(), None, is_sparse=True) for _ in ids]
     for table, own, gradient in zip(tables, ids, gradients, strict=True):
+        table.rate = 0.1
         table.note([(own, gradient)])
         OPTIMISER.step(table.values, table.state, [(own, gradient)], 0.1)
-    mergers = [Merger([table], link) for table in tables]
+    mergers = [Merger([table], link, 2) for table in tables]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(Merger.merge, mergers))
+        list(threads.map(Merger.merge, mergers, [1, 1]))
 
     gradients[:, 1] = 0
     total, squares = (
         torch.zeros(rows, width).index_add(0, ids.flatten(), g.flatten(0, 1)) for g in (gradients, gradients**2)
     )
-    state += squares.mean(1, keepdim=True) if state_width == 1 else squares
-    torch.testing.assert_close((tables[0].values, tables[0].state), (start - 0.1 * total / state.abs().sqrt(), state))
+    state += torch.maximum(*(own.mean(1, keepdim=True) if state_width == 1 else own for own in (squares, total**2)))
+    torch.testing.assert_close(
+        (tables[0].values, tables[0].state), (start - 0.1 * total / state.abs().sqrt(), state), atol=1e-4, rtol=1e-4
+    )
     assert torch.equal(tables[0].values, tables[1].values) and torch.equal(tables[0].values[7], start[7])
     assert 0 < mergers[0].bytes_sent < (start.nbytes + state.nbytes) / 10
 

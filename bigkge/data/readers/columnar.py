@@ -5,10 +5,18 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from bigkge.data.dataset import NEGATIVES, WEIGHT
-from bigkge.data.readers.columns import SAMPLE_ROWS, ChosenColumns, Sample, by_header, by_position, match_header
+from bigkge.data.readers.columns import (
+    SAMPLE_ROWS,
+    ChosenColumns,
+    Sample,
+    by_header,
+    by_position,
+    match_header,
+    with_others,
+)
 from bigkge.data.readers.headers import ROW_INDEX, UNNAMED, Positions
 from bigkge.data.readers.numbers import is_numeric
-from bigkge.data.readers.options import ReadOptions
+from bigkge.data.readers.options import OTHER, ReadOptions
 from bigkge.data.readers.rows import Tally, usable_rows
 from bigkge.errors import UserError
 
@@ -45,6 +53,7 @@ def choose_columns(names: Sequence[str], sample: Sample, options: ReadOptions, w
         if len(lists) == 1:
             raise UserError(f"{where} has {lists[0]} alone; it needs both {' and '.join(NEGATIVES)}, or neither")
         positions |= {column: names.index(column) for column in lists}
+    positions = with_others(positions, names, options)
     tally.chose(ChosenColumns(where, positions, header=names, by_name=by_name, sample=sample))
     return positions
 
@@ -55,7 +64,7 @@ def rows_of_columns(
     """The usable rows of typed columns, by role. `start` rows came before them."""
     converted = {}
     for role, values in columns.items():
-        if role == WEIGHT and is_numeric(values.type):
+        if role.startswith(OTHER) or (role == WEIGHT and is_numeric(values.type)):
             converted[role] = values
             continue
         try:

@@ -7,7 +7,7 @@ from bigkge.data.dataset import TRIPLE, WEIGHT
 from bigkge.data.nearest import listed, shown
 from bigkge.data.readers import headers
 from bigkge.data.readers.headers import ROW_INDEX, Positions, key, plain
-from bigkge.data.readers.options import ReadOptions, is_position
+from bigkge.data.readers.options import OTHER, ReadOptions, is_position
 from bigkge.errors import UserError
 
 SAMPLE_ROWS = 200
@@ -29,6 +29,15 @@ class ChosenColumns:
         """The names of the columns that have no role."""
         names = self.header or [""] * len(self.sample)
         return [name or f"column {at + 1}" for at, name in enumerate(names) if at not in self.positions.values()]
+
+
+def with_others(positions: Positions, names: Sequence[str], options: ReadOptions) -> Positions:
+    """The places of the roles and, where the options keep them, of the other columns that have a name."""
+    kept = dict(positions)
+    for place, name in enumerate(names if options.keeps_others else ()):
+        if name and place not in positions.values():
+            kept[OTHER + name if OTHER + name not in kept else f"{OTHER}{name}_{place + 1}"] = place
+    return kept
 
 
 def match_header(cells: Sequence[str], options: ReadOptions) -> Positions | None:

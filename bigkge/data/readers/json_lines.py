@@ -11,7 +11,7 @@ from bigkge.data.readers.columnar import choose_columns
 from bigkge.data.readers.columns import SAMPLE_ROWS
 from bigkge.data.readers.compression import extension, open_bytes
 from bigkge.data.readers.headers import Positions
-from bigkge.data.readers.options import ReadOptions
+from bigkge.data.readers.options import OTHER, ReadOptions
 from bigkge.data.readers.rows import Tally, usable_rows
 from bigkge.data.readers.text import MAX_LINE, open_text, split_lines
 from bigkge.errors import UserError
@@ -95,12 +95,12 @@ def _problem(record: Record, keys: dict[str, str]) -> str | None:
         return f"has no {next(iter(keys))}"
     for role, key in keys.items():
         value = record.get(key)
-        if isinstance(value, dict | list):
+        if isinstance(value, dict | list) and not role.startswith(OTHER):
             return f"has a list or an object as its {role}, and not text"
         if isinstance(value, str) and not value.isascii() and value.encode(errors="replace").decode() != value:
             return f"has half of a surrogate pair in its {role}"
     return None
 
 
-def _cell(value: str | bool | None) -> str | None:
-    return json.dumps(value) if isinstance(value, bool) else value
+def _cell(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)

@@ -10,6 +10,7 @@ from bigkge.data.nearest import listed
 from bigkge.errors import UserError
 
 NO_COLUMN = "-"  # in `--columns`, for a relation that the file lacks
+OTHER = "other:"  # begins the role of a column that is only carried along; its name follows
 TYPES = ("head_type", "tail_type")
 
 
@@ -26,6 +27,7 @@ class ReadOptions:
     encoding: str | None = None
     skip_bad_rows: bool | None = None  # None where the command has no such flag
     negatives: bool = False
+    keeps_others: bool = False  # whether the columns that have no role are read too
 
     def __post_init__(self) -> None:
         if self.columns is not None and (isinstance(self.columns, str) or len(self.columns) not in (2, 3)):

@@ -14,7 +14,7 @@ from bigkge.data.dataset import NEGATIVES, TRIPLE, WEIGHT
 from bigkge.data.nearest import shown
 from bigkge.data.readers.columns import ChosenColumns
 from bigkge.data.readers.numbers import as_float32, why_unreadable
-from bigkge.data.readers.options import TYPES, ReadOptions
+from bigkge.data.readers.options import OTHER, TYPES, ReadOptions
 from bigkge.errors import UserError
 
 MAX_NAME = 1 << 16  # bytes
@@ -52,7 +52,7 @@ def usable_rows(table: pa.Table, numbers: Sequence[int], where: str, options: Re
     lengths = {
         role: pc.binary_length(table[role]).fill_null(0).to_numpy()
         for role in table.column_names
-        if role not in (*NEGATIVES, WEIGHT)
+        if role not in (*NEGATIVES, WEIGHT) and not role.startswith(OTHER)
     }
     keep = reduce(np.logical_or, (length > 0 for length in lengths.values()))
     tally.dropped["empty rows"] += int(len(keep) - keep.sum())
@@ -114,4 +114,5 @@ def _as_triples(table: pa.Table, options: ReadOptions) -> pa.Table:
     if options.types:
         for side in ("head", "tail"):
             columns[side] = pc.binary_join_element_wise(columns[f"{side}_type"], columns[side], "::")
-    return pa.table({role: columns[role] for role in (*TRIPLE, *TYPES, WEIGHT, *NEGATIVES) if role in columns})
+    roles = (*TRIPLE, *TYPES, WEIGHT, *NEGATIVES, *(role for role in columns if role.startswith(OTHER)))
+    return pa.table({role: columns[role] for role in roles if role in columns})

@@ -3,7 +3,15 @@
 import logging
 from dataclasses import dataclass, replace
 
-from bigkge.data.readers.columns import SAMPLE_ROWS, ChosenColumns, Sample, by_header, by_position, match_header
+from bigkge.data.readers.columns import (
+    SAMPLE_ROWS,
+    ChosenColumns,
+    Sample,
+    by_header,
+    by_position,
+    match_header,
+    with_others,
+)
 from bigkge.data.readers.compression import extension
 from bigkge.data.readers.dialect import (
     COMMENT_MARKS,
@@ -171,6 +179,7 @@ def _under_header(
     else:
         positions = by_position(cells, options, where, is_header=True)
     header = [cell.strip() for cell in cells]
+    positions = with_others(positions, header, options)
     tally.chose(ChosenColumns(str(location), positions, header=header, by_name=by_name, sample=sample))
     return TextLayout(replace(dialect, padded=header != cells), len(cells), positions, header, first_data=index + 1)
 
@@ -198,6 +207,7 @@ def _by_order(
         log.warning("%s: the edges' attributes are ignored; for relations or weights, write them as columns", location)
     if not dialect.quoted and all(cell[:1] == cell[-1:] == '"' for _, row in rows for cell in row):
         log.warning("%s quotes every name, and the quotes are kept; to drop them, give it the extension .csv", location)
+    positions = with_others(positions, [f"column_{at + 1}" for at in range(0 if has_attributes else used)], options)
     tally.chose(ChosenColumns(str(location), positions, header=None, by_name=False, sample=_columns_of(rows, width)))
     return TextLayout(dialect, width, positions, header=None, first_data=rows[0][0])
 

@@ -29,6 +29,7 @@ from bigkge.kernels.cpu.tiles import (
     add_products,
     fma,
     scaled_sign,
+    sum_of,
     twice_rsqrt,
     where,
     zeros,
@@ -150,6 +151,18 @@ def _backward_task(task: int, dim: int) -> tuple[int, range]:
 
 
 @subroutine
+def _with_gradients(grad: Array, chunk: int) -> int:
+    """How many of the first candidates may have a gradient. Repeated negatives have none, and come last."""
+    for j in range((grad.shape[2] - 1) // LANES * LANES, -1, -LANES):
+        total = zeros(1, 1)
+        for i in range(grad.shape[1]):
+            total += abs(load(grad, (chunk, i, j)))
+        if sum_of(total) != 0:
+            return min(j + LANES, grad.shape[2])
+    return 0
+
+
+@subroutine
 def _pack_candidates(candidates: Array, chunk: int, first: int, k: int, packed: Array, thread: int) -> int:
     """Lay out a vector of each candidate, followed by one for its gradient. Returns how many there are."""
     count = min(CANDIDATES, candidates.shape[1] - first)
@@ -184,9 +197,10 @@ def _l1_backward(
     packed: Array,
 ) -> None:
     chunk, starts = _backward_task(task, query.shape[2])
+    used = _with_gradients(grad, chunk)
     for k in starts:
         for first in range(0, candidates.shape[1], CANDIDATES):
-            count = _pack_candidates(candidates, chunk, first, k, packed, thread)
+            count = min(_pack_candidates(candidates, chunk, first, k, packed, thread), used - first)
             for i in range(0, query.shape[1], PLAIN_ROWS):
                 for coming in range(i + PLAIN_ROWS, i + 2 * PLAIN_ROWS):
                     prefetch(query, (chunk, coming, k))
@@ -226,9 +240,10 @@ def _scaled_l1_backward(
     packed: Array,
 ) -> None:
     chunk, starts = _backward_task(task, query.shape[2])
+    used = _with_gradients(grad, chunk)
     for k in starts:
         for first in range(0, candidates.shape[1], CANDIDATES):
-            count = _pack_candidates(candidates, chunk, first, k, packed, thread)
+            count = min(_pack_candidates(candidates, chunk, first, k, packed, thread), used - first)
             for i in range(0, query.shape[1], SCALED_ROWS):
                 for coming in range(i + SCALED_ROWS, i + 2 * SCALED_ROWS):
                     prefetch(query, (chunk, coming, k))
@@ -290,6 +305,7 @@ def _block_l2_backward(
     packed: Array,
 ) -> None:
     chunk, starts = _backward_task(task, query.shape[3])
+    used = _with_gradients(grad, chunk)
     for k in starts:
         for first in range(0, candidates.shape[2], POINT_CANDIDATES):
             count = min(POINT_CANDIDATES, candidates.shape[2] - first)
@@ -306,7 +322,7 @@ def _block_l2_backward(
                 qy = load_tile(query, (chunk, 1, i, k), POINT_ROWS, 1)
                 qz = load_tile(query, (chunk, 2, i, k), POINT_ROWS, 1)
                 dx = dy = dz = zeros(POINT_ROWS, 1)
-                for j in range(count):
+                for j in range(min(count, used - first)):
                     x = qx - load_packed(packed, (thread, j, 0, 0), 1)
                     y = qy - load_packed(packed, (thread, j, 1, 0), 1)
                     z = qz - load_packed(packed, (thread, j, 2, 0), 1)

@@ -1,0 +1,1 @@
+"""Rules from the training graph, and their combination with an embedding."""

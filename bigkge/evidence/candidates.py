@@ -1,0 +1,119 @@
+"""A query's candidates: the embedding's best answers, and the best others by rules, each with its evidence."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bigkge.evidence.adjacency import direction_of
+from bigkge.evidence.walker import Walker
+from bigkge.inference.context import COLUMN
+from bigkge.inference.filters import Filter, RelationTypes
+from bigkge.inference.prediction import best_first, top_answers
+from bigkge.inference.scorer import WORKING_BYTES, Counted, Scorer, ScorerGroup, require_finite, vectors_of
+from bigkge.kernels.walks import FEATURES
+from bigkge.models.base import OTHER, Side
+from bigkge.storage.buckets import find_sorted
+from bigkge.storage.edges import RELATION
+
+BY_EMBEDDING, BY_RULES = 64, 32
+CANDIDATES = BY_EMBEDDING + BY_RULES
+BYTES_PER_CANDIDATE = 4 * 4 * FEATURES + 128  # its features, in four forms; its triple, its keys and its scores
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Some queries for one side."""
+
+    side: Side
+    anchors: np.ndarray
+    relations: np.ndarray
+
+    @staticmethod
+    def of(triples: np.ndarray, side: Side) -> "Queries":
+        return Queries(side, triples[:, COLUMN[OTHER[side]]], triples[:, RELATION])
+
+    def __len__(self) -> int:
+        return len(self.anchors)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Queries":
+        return Queries(self.side, self.anchors[rows], self.relations[rows])
+
+    @property
+    def directions(self) -> np.ndarray:
+        return direction_of(self.relations, self.side)
+
+    def triples(self, answers: np.ndarray) -> np.ndarray:
+        """The triples that some answers (queries, any) make, row by row. An answer of -1 makes none."""
+        query = np.nonzero(answers >= 0)[0]
+        columns = [self.anchors[query], self.relations[query], answers[answers >= 0]]
+        return np.stack(columns if self.side == "tail" else columns[::-1], axis=1)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The first `BY_EMBEDDING` of a query's are the embedding's best, in order. An id is -1 where there is none."""
+
+    ids: np.ndarray  # (queries, CANDIDATES)
+    scores: np.ndarray  # the embedding's, with any prior; -inf where there is none
+    features: np.ndarray  # (queries, CANDIDATES, FEATURES)
+
+
+@dataclass(frozen=True)
+class Proposer:
+    """Finds candidates. `scorer` needs no shard: it only holds the model and the buckets."""
+
+    scorers: ScorerGroup
+    scorer: Scorer
+    walker: Walker
+    types: RelationTypes | None  # a graph with types has only candidates of those that the relation has in train
+
+    @property
+    def batch_size(self) -> int:
+        """How many queries to propose for at once."""
+        vector = 4 * self.scorer.model.dim * (4 if self.scorer.model.neighbours else 2)  # as gathered and as joined
+        is_small = self.scorer.sharding.entities * vector <= WORKING_BYTES // 2
+        return max(1, WORKING_BYTES // (CANDIDATES * (BYTES_PER_CANDIDATE + (0 if is_small else vector // 2))))
+
+    def propose(self, queries: Queries, allowed: Filter, answers: np.ndarray | None = None) -> Candidates:
+        """The candidates that a filter lets through. A query's own one of `answers` competes, though it is known."""
+        side, allowed = queries.side, replace(allowed, types=allowed.types or self.types)
+        ids = top_answers(self.scorers, {side: (queries.anchors, queries.relations)}, BY_EMBEDDING, allowed)[side][0]
+        if answers is not None:
+            ids = np.column_stack([ids, np.where(allowed.admits(side, queries.relations, answers), answers, -1)])
+        ids, scores = best_first(ids, self.scores(queries, ids), BY_EMBEDDING)
+        asked = np.stack([queries.anchors, queries.directions, np.full(len(queries), -1)], axis=1)
+        ids, features = self.walker.gather(self.scorers, asked, ids, BY_RULES)
+        more = ids[:, BY_EMBEDDING:]
+        triples = queries.triples(more)
+        is_known = self._is_known(triples, allowed)
+        if answers is not None:
+            is_known &= (more != answers[:, None])[more >= 0]
+        more[more >= 0] = np.where(
+            allowed.admits(side, triples[:, RELATION], more[more >= 0]) & ~is_known, more[more >= 0], -1
+        )
+        return Candidates(ids, np.hstack([scores, self.scores(queries, more)]), features)
+
+    def _is_known(self, triples: np.ndarray, allowed: Filter) -> np.ndarray:
+        """Whether a filter knows some triples, none of which is in train."""
+        is_known = self.scorer.buckets.contains(triples, [split for split in allowed.splits if split != "train"])
+        if allowed.also_known is not None and len(allowed.also_known):
+            numbers = np.unique(np.concatenate([allowed.also_known, triples]), axis=0, return_inverse=True)[1]
+            is_known |= find_sorted(np.sort(numbers[: len(allowed.also_known)]), numbers[len(allowed.also_known) :])[1]
+        return is_known
+
+    def scores(self, queries: Queries, ids: np.ndarray) -> np.ndarray:
+        """The embedding's scores of each query's own candidates (queries, any), and -inf where an id is -1."""
+        scorer, side, scores = self.scorer, queries.side, np.empty(ids.shape, np.float32)
+        distinct, places = np.unique(ids.clip(min=0), return_inverse=True)
+        vectors = vectors_of(self.scorers, {side: distinct, OTHER[side]: queries.anchors})
+        table = scorer.tensor(vectors[side])
+        for block in scorer.blocks(queries.relations):
+            query = scorer.query(vectors[OTHER[side]][block], queries.relations[block], side)
+            for column, rows in enumerate(scorer.tensor(np.ascontiguousarray(places[block].T))):
+                scores[block, column] = (
+                    scorer.model.match_pairs(query, table.index_select(0, rows)[None])[0].cpu().numpy()
+                )
+        require_finite(scorer.tensor(scores))
+        if scorer.snapshot.graph.prior:
+            scores[ids >= 0] += Counted.joined(self.scorers(Scorer.counted, queries.triples(ids), side)).priors
+        return np.where(ids >= 0, scores, -np.inf)

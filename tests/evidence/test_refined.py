@@ -1,0 +1,275 @@
+"""Refined runs, on a graph with planted rules."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import bigkge
+from bigkge import BigKGEError, UserError
+from bigkge.evidence import candidates
+from tests.reference import (
+    SIDES,
+    content,
+    measures,
+    names_of,
+    replaced,
+    settings_of,
+    triples_of,
+    write_dataset,
+    write_triples,
+)
+
+PEOPLE = 300
+MISTAKES = [(f"p{n}", "speaks", f"l{(n % 40 + 1) % 8}") for n in range(0, 300, 30)]
+
+
+def planted():
+    """People live in towns, and speak the language of their town's land. Most who work in a town also live there."""
+    random = np.random.default_rng(0)
+    triples = [(f"t{town}", "in", f"c{town % 8}") for town in range(40)]
+    for person in range(PEOPLE):
+        triples += [(f"p{person}", "lives_in", f"t{person % 40}"), (f"p{person}", "speaks", f"l{person % 8}")]
+        triples += [(f"p{person}", "knows", f"p{other}") for other in set(random.integers(PEOPLE, size=2)) - {person}]
+        triples += [(f"p{person}", "works_in", f"t{person % 40}")] * (person % 3 > 0)
+    return triples
+
+
+UNTOLD = [triple for triple in planted() if triple[1] == "speaks"][7::40]  # true, and in no split
+UNLINKED = [triple for triple in planted() if triple[1] == "lives_in" and int(triple[0][1:]) % 3][5::25]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("planted")
+    replaced_heads = {head for head, _, _ in MISTAKES}
+    kept = [t for t in planted() if t not in UNTOLD + UNLINKED and not (t[1] == "speaks" and t[0] in replaced_heads)]
+    labels = pa.table({"name": [f"l{n}" for n in range(8)], "label": [f"<b>Tongue {n}" for n in range(8)]})
+    bigkge.prepare(
+        write_triples(folder / "all.tsv", kept + MISTAKES), folder / "graph", valid=0.12, test=0.06, labels=labels
+    )
+    return folder / "graph"
+
+
+@pytest.fixture(scope="module")
+def folder(train, data):
+    folder = train({"train.epochs": 3}, data=data, shards=3)
+    before = content(folder)
+    bigkge.load(folder).refine()
+    assert {name: own for name, own in content(folder).items() if not name.startswith("refinement")} == before
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(folder):
+    return bigkge.load(folder)
+
+
+def test_refining_finds_the_planted_rules_and_the_plain_figures_stay(run):
+    plain, refined = run.evaluate(), run.evaluate(refined=True)
+    assert plain["mrr"] == run.metrics["mrr"] and "refined" not in plain and refined["refined"]
+    assert refined["popularity_mrr"] == plain["popularity_mrr"]
+    assert (
+        refined["by_relation"]["speaks"]["by_side"]["tail"]["mrr"]
+        > 0.85
+        > plain["by_relation"]["speaks"]["by_side"]["tail"]["mrr"]
+    )
+    assert (
+        refined["calibration_error"] < 0.12
+        and sum(own["queries"] for own in refined["calibration"]) == refined["queries"]
+    )
+
+
+def test_refined_ranks_are_the_places_in_refined_predictions(run, data):
+    tested, known, entities, ranks = triples_of(data, "test")[::6], set(triples_of(data)), names_of(data), []
+    for triple in tested:
+        for side in SIDES:
+            allowed = [e for e in entities if replaced(triple, side, e) not in known - {triple}]
+            query = {"head": triple[0]} if side == "tail" else {"tail": triple[2]}
+            found = run.predict(
+                **query, relation=triple[1], top=len(entities), known=True, candidates=allowed, refined=True
+            )
+            assert sorted(own["name"] for own in found) == sorted(allowed)
+            ranks.append(1 + [own["name"] for own in found].index(triple[2 if side == "tail" else 0]))
+            probabilities = [own["probability"] for own in found]
+            assert probabilities == sorted(probabilities, reverse=True) and 0.5 < sum(probabilities) < 1 + 1e-6
+    metrics = run.evaluate(
+        triples=pa.table(dict(zip(("head", "relation", "tail"), zip(*tested, strict=True), strict=True))), refined=True
+    )
+    assert max(ranks) > candidates.CANDIDATES
+    assert {key: metrics[key] for key in measures(np.array(ranks))} == pytest.approx(measures(np.array(ranks)))
+
+
+def satisfies(rule, triples, answered):
+    """Whether some triples make a rule's body true for a triple, and for a rule with a constant also show it hold."""
+    head, *body = [(a, relation, b) for relation, a, b in re.findall(r"(\w+)\((\w+), (\w+)\)", rule)]
+
+    def bound(atoms, facts, values):
+        if not atoms:
+            return True
+        for fact in facts:
+            own = dict(values)
+            if all(
+                own.setdefault(term, name) == name if term.isupper() else term == name
+                for term, name in zip(atoms[0], fact, strict=True)
+            ) and bound(atoms[1:], facts, own):
+                return True
+        return False
+
+    has_constant = not (head[0].isupper() and head[2].isupper())
+    values = {term: name for term, name in zip(head, answered, strict=True) if term.isupper()}
+    return (
+        bound([head], [answered], {})
+        and bound(body, triples, values)
+        and (not has_constant or bound([head, *body], triples, {}))
+    )
+
+
+def test_every_piece_of_evidence_is_in_train_and_satisfies_its_rule(run, data):
+    train, kinds = set(triples_of(data, "train")), set()
+    for number, triple in enumerate(triples_of(data, "test")[::4]):
+        side = SIDES[number % 2]
+        query = {"head": triple[0]} if side == "tail" else {"tail": triple[2]}
+        for answer in run.predict(**query, relation=triple[1], top=6, explain=True, known=number % 3 == 0):
+            assert answer["evidence"] == sorted(answer["evidence"], key=lambda own: -own["confidence"])
+            for own in answer["evidence"]:
+                triples, answered = list(map(tuple, own["triples"])), replaced(triple, side, answer["name"])
+                assert set(triples) <= train - {answered} and satisfies(own["rule"], triples, answered), own
+                assert 0 < own["confidence"] < 1 <= own["support"] and len(own["labels"]) == len(triples)
+                kinds.add((len(triples), "Y" in own["rule"]))
+    assert kinds >= {(1, True), (2, True), (3, True), (3, False)}
+
+
+def test_a_pair_that_is_linked_is_not_learned_to_be_false(run, data):
+    """`prepare` holds out no linked pair, so on valid every linked candidate is wrong."""
+    train = set(triples_of(data, "train"))
+    linked = [(head, tail) for head, _, tail in UNLINKED if (head, "works_in", tail) in train]
+    assert len(linked) > 4
+    assert [run.predict(head, "lives_in", top=1, refined=True)[0]["name"] for head, _ in linked] == [
+        t for _, t in linked
+    ]
+
+
+def test_discover_finds_the_triples_that_were_left_out(run, data):
+    found = run.discover("speaks", 2 * len(UNTOLD))
+    triples = [(row["head"], row["relation"], row["tail"]) for row in found]
+    assert len(set(UNTOLD) & set(triples)) >= len(UNTOLD) - 2 and not set(triples) & set(triples_of(data))
+    assert sum(row["probability"] for row in run.discover("speaks", 10**6)) < 1 + 1e-6
+    assert found[0]["tail_label"].startswith("<b>Tongue")
+
+
+def test_audit_puts_planted_mistakes_first_and_judges_every_triple_once(run, data):
+    train, found = triples_of(data, "train"), run.audit(10**6)
+    triples = [(row["head"], row["relation"], row["tail"]) for row in found]
+    assert sorted(triples) == sorted(train) and found[:5] == run.audit(5)
+    wrong, of_relation = set(MISTAKES) & set(train), [triple for triple in triples if triple[1] == "speaks"]
+    assert len(wrong & set(of_relation[: len(wrong) + 3])) >= len(wrong) - 1 > 3
+
+
+def stored(folder):
+    return {path.name: path.read_bytes() for path in (folder / "refinement").glob("*.*.h5")}
+
+
+def test_the_test_split_has_no_part_in_a_refinement(train, data, tmp_path):
+    splits, refinements = {split: triples_of(data, split) for split in ("train", "valid")}, []
+    seen = {name for triple in splits["train"] for name in triple}
+    for number, test in enumerate((triples_of(data, "test"), UNTOLD)):
+        other = write_dataset(tmp_path / str(number), **splits, test=[t for t in test if set(t) <= seen])
+        bigkge.load(folder := train({"eval.every": 0}, data=other)).refine()
+        refinements.append(stored(folder))
+    assert refinements[0] == refinements[1] and len(refinements[0]) == 3
+
+
+def test_on_a_random_graph_refining_gains_nothing(train, tmp_path):
+    ids = np.random.default_rng(0).integers((200, 3, 200), size=(3000, 3))
+    bigkge.prepare(
+        write_triples(tmp_path / "all.tsv", [(f"e{h}", f"r{r}", f"e{t}") for h, r, t in ids]),
+        tmp_path / "graph",
+        test=0.25,
+    )
+    run = bigkge.load(train(data=tmp_path / "graph"))
+    run.refine()
+    refined = run.evaluate(refined=True)
+    assert refined["mrr_interval"][0] < refined["chance"]["mrr"] * 1.1
+    assert run.predict("e1", "r0", refined=True)[0]["probability"] < 0.05
+
+
+@pytest.mark.parametrize("variant", ["pairre-rules", "gcrot3de", "transparse-share-structured-l1", "parame-gate"])
+def test_other_kinds_of_model_are_refined_and_their_scores_stay(train, tmp_path, variant, monkeypatch):
+    monkeypatch.setattr("bigkge.evidence.fitting.FEWEST_STEPS", 20)
+    run = bigkge.load(train(settings_of(variant, tmp_path) | {"eval.every": 0}, shards=2))
+    run.refine()
+    found = run.predict("e1", "r0", explain=True)
+    np.testing.assert_allclose(
+        [own["score"] for own in found],
+        run.score(["e1"] * 10, ["r0"] * 10, [own["name"] for own in found]),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+    assert run.evaluate(refined=True)["mrr"] > run.evaluate()["mrr"]
+
+
+def test_candidates_have_the_relations_types(train, typed_graph):
+    run = bigkge.load(train(data=typed_graph))
+    run.refine()
+    assert {own["type"] for own in run.predict("drug::1", "treats", refined=True)} == {"disease"}
+    assert (
+        run.evaluate(refined=True, typed=True)["mrr"]
+        >= run.evaluate(refined=True)["mrr"]
+        > run.metrics["popularity_mrr"] - 0.05
+    )
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.slow
+def test_ray_workers_make_the_same_refinement_and_ranks(folder, run, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "run", ignore=shutil.ignore_patterns("refinement"))
+    bigkge.load(copy).refine(workers=2)
+    assert stored(copy) == stored(folder)
+    assert bigkge.load(copy).evaluate(refined=True, workers=2) == run.evaluate(refined=True)
+
+
+def test_a_refinement_that_is_missing_stale_newer_or_damaged_is_refused(train, data, folder, tmp_path, command):
+    copy, marker = shutil.copytree(folder, tmp_path / "run"), tmp_path / "run/refinement/refinement.json"
+    text = marker.read_text()
+    marker.write_text(json.dumps(json.loads(text) | {"format_version": 2}))
+    with pytest.raises(UserError, match="upgrade"):
+        bigkge.load(copy).audit()
+    marker.write_text(text.replace('"longest_path": ', '"longest_path": 1'))
+    with pytest.raises(BigKGEError, match="corrupt"):
+        bigkge.load(copy).discover("speaks")
+    marker.write_text(text)
+    train({"train.epochs": 4, "eval.every": 0}, data=data, out=copy)
+    outcome = command("predict", copy, "--head", "p1", "--relation", "speaks", "--refined")
+    assert outcome.status == 2 and "stale" in outcome.err
+    assert "refinement is stale" in Path(bigkge.report(copy)).read_text()
+    outcome = command("refine", copy)
+    assert "Mining rules" in outcome.err and re.search(r"_in\(X, Y\) if \w+_in\(X, Y\)", outcome.out)
+    assert len(stored(copy)) == 3 and stored(copy) != stored(folder)
+    shutil.rmtree(copy / "refinement")
+    assert "not refined yet" in command("evaluate", copy, "--refined").err
+    assert "too small" in command("refine", copy, "--memory", "100MB").err
+
+
+def test_the_commands_and_the_report_show_the_evidence(folder, command, tmp_path):
+    head = UNTOLD[0][0]
+    explained = command("predict", folder, "--head", head, "--relation", "speaks", "--explain", "--top", 1).out
+    assert (
+        re.match(r"\d+\.\d% +l7 +<b>Tongue 7\n +speaks\(X, .* confidence", explained)
+        and "l7 (<b>Tongue 7)" in explained
+    )
+    assert "refined, filtered ranks" in command("evaluate", folder, "--refined", "--sample", 5).out
+    assert len(json.loads(command("discover", folder, "--relation", "speaks", "--top", 3, "--json").out)) == 3
+    queries = write_triples(tmp_path / "queries.tsv", [(head, "speaks", "?"), ("?", "lives_in", "t3")])
+    assert command("predict", folder, "--queries", queries, "--explain", "--out", tmp_path / "answers.tsv").status == 0
+    header, first = (line.split("\t") for line in (tmp_path / "answers.tsv").read_text().splitlines()[:2])
+    assert header[-2:] == ["probability", "evidence"] and json.loads(first[-1])[0]["rule"] in explained
+    page = Path(bigkge.report(folder, tmp_path / "report.html")).read_text()
+    assert (
+        all(words in page for words in ("Calibration", "The best rules", "confidence", "&lt;b&gt;Tongue"))
+        and "<b>Tongue" not in page
+    )
