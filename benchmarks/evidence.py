@@ -1,6 +1,6 @@
 """Refined answers and the audit, on runs with no settings."""
 
-import gzip
+from pathlib import Path
 from statistics import mean
 
 import numpy as np
@@ -13,6 +13,7 @@ from benchmarks.real_graphs import genes_graph, genes_sides
 from bigkge.data.tables import read_triples
 
 CORRUPTED_SHARE = 0.01
+DRAWN = 8000
 SEEDS = (0, 1)
 
 
@@ -45,17 +46,37 @@ def refined_genes(bench: Bench) -> None:
     bench.record("human-genes: time of refine, times train's", done.seconds / trained.seconds, ceiling=1, **details)
 
 
+def _splits(bench: Bench, name: str) -> dict[str, list[tuple[str, ...]]]:
+    paths = {split: next((bench.data / name).glob(f"{split}.*")) for split in ("train", "valid", "test")}
+    tables = {split: pa.concat_tables(read_triples(path)) for split, path in paths.items()}
+    return {split: list(zip(*table.to_pydict().values(), strict=True)) for split, table in tables.items()}
+
+
+def _write(folder: Path, **splits: list[tuple[str, ...]]) -> Path:
+    folder.mkdir()
+    for split, triples in splits.items():
+        (folder / f"{split}.tsv").write_text("".join("\t".join(triple) + "\n" for triple in triples))
+    return folder
+
+
+def linked(bench: Bench) -> None:
+    """FB15k-237 with its own valid split, which has no linked pair, tested on triples drawn from train, which do."""
+    splits = _splits(bench, "fb15k-237")
+    train = [splits["train"][row] for row in np.random.default_rng(1).permutation(len(splits["train"]))]
+    source = _write(bench.work / "linked", train=train[DRAWN:], valid=splits["valid"], test=train[:DRAWN])
+    trained = bench.train(source, "", keep=True)
+    bench.command("refine", trained.folder)
+    result = bench.command("evaluate", trained.folder, "--refined").result
+    plain, error = trained.result["mrr"], result["calibration_error"]
+    bench.record("triples drawn from train: refined MRR", result["mrr"], floor=plain, calibration_error=error)
+
+
 def audit(bench: Bench) -> None:
     """One training triple in a hundred gets another head or tail: that of a random triple of its relation."""
     for name, seed in ((name, seed) for name in ("codex-s", "fb15k-237") for seed in SEEDS):
-        random, source = np.random.default_rng(seed), bench.work / f"{name}-{seed}-corrupted"
-        tables = {
-            split: pa.concat_tables(read_triples(next((bench.data / name).glob(f"{split}.*"))))
-            for split in ("train", "valid", "test")
-        }
-        splits = {split: list(zip(*table.to_pydict().values(), strict=True)) for split, table in tables.items()}
+        random, splits = np.random.default_rng(seed), _splits(bench, name)
         train, true, wrong = list(splits["train"]), {triple for own in splits.values() for triple in own}, set()
-        relations = tables["train"]["relation"].dictionary_encode().combine_chunks().indices.to_numpy()
+        relations = np.unique([relation for _, relation, _ in train], return_inverse=True)[1]
         for row in random.permutation(len(train)):
             (head, relation, tail), donor = (
                 train[row],
@@ -68,11 +89,7 @@ def audit(bench: Bench) -> None:
                 wrong.add(triple)
             if len(wrong) >= CORRUPTED_SHARE * len(train):
                 break
-        source.mkdir()
-        for split, triples in (("train", train), ("valid", splits["valid"])):
-            (source / f"{split}.tsv.gz").write_bytes(
-                gzip.compress("".join("\t".join(t) + "\n" for t in triples).encode(), 1)
-            )
+        source = _write(bench.work / f"{name}-{seed}-corrupted", train=train, valid=splits["valid"])
         # The audit doesn't use the embedding, so a brief run will do.
         run = bigkge.load(bench.train(source, "model.dim=16 train.epochs=1 eval.every=0", keep=True).folder)
         run.refine()
@@ -87,4 +104,4 @@ def audit(bench: Bench) -> None:
         )
 
 
-BENCHMARKS = (refined, refined_genes, audit)
+BENCHMARKS = (refined, linked, refined_genes, audit)

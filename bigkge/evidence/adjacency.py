@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import torch
 
-from bigkge.kernels.walks import ENTITY_BITS, Adjacency
+from bigkge.kernels.walks import ENTITY_BITS, ENTITY_MASK, Adjacency
 from bigkge.models.base import Side
 from bigkge.storage.arrays import creating
 from bigkge.storage.bucketing import MAX_PARTS, Sorter
@@ -108,6 +108,22 @@ class MappedGraph:
         if len(self._map) > self._room:
             self._map.madvise(mmap.MADV_DONTNEED)
         return degrees
+
+    def neighbours(self, anchors: np.ndarray, besides: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """A sample of each anchor's neighbours in other directions, padded with -1, and how many each stands for."""
+        ids, weights = np.full((len(anchors), most), -1), np.ones((len(anchors), most))
+
+        def piece(some: slice) -> None:
+            for row in range(len(anchors))[some]:
+                edges = self.adjacency.edges[slice(*self.adjacency.starts[anchors[row] : anchors[row] + 2])]
+                first, last = edges.searchsorted([besides[row] << ENTITY_BITS, besides[row] + 1 << ENTITY_BITS])
+                count = len(edges) - (last - first)
+                taken = np.arange(min(count, most)) * count // max(min(count, most), 1)
+                own = np.unique(edges[taken + (taken >= first) * (last - first)] & ENTITY_MASK)
+                ids[row, : len(own)], weights[row] = own, max(count / most, 1)
+
+        self.in_pieces(len(anchors), piece)
+        return ids, weights
 
     def in_pieces(self, count: int, work: Callable[[slice], None]) -> None:
         """Do `work` on slices of `count` queries, in order."""

@@ -4,25 +4,21 @@ The embedding has learned every training triple, right or wrong, so it has no sa
 corruptions by the rest of the graph alone. A corruption has another of the relation's answers, drawn by their counts.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from bigkge.evidence.adjacency import direction_of
 from bigkge.evidence.candidates import Proposer
-from bigkge.evidence.fitting import HELD_OUT_ONE_IN, Progress
-from bigkge.evidence.network import Judge, fit, graph_inputs
+from bigkge.evidence.fitting import Progress
+from bigkge.evidence.network import HELD_OUT_ONE_IN, Judge, fit, graph_inputs
+from bigkge.evidence.samples import sample_of_train, training_triples
 from bigkge.kernels.walks import COUNT, DEGREE
 from bigkge.models.registry import seeded
-from bigkge.storage.buckets import Buckets
 from bigkge.storage.edges import HEAD, RELATION, TAIL
-from bigkge.storage.sharding import scramble
 
 FITTED_TRIPLES = 30_000
 BATCH, STEPS = 512, 1500
-TRIPLES_AT_ONCE = 1 << 15
 
 
 def audit(proposer: Proposer, top: int, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +33,7 @@ def audit(proposer: Proposer, top: int, progress: Progress) -> tuple[np.ndarray,
         order = np.lexsort((*triples.T, own))[:top]
         return triples[order], own[order]
 
-    for triples in _training_triples(buckets):
+    for triples in training_triples(buckets):
         progress("Judging the training triples", done, total)
         kept.append(triples)
         scores.append(judge(*_evidence(proposer, triples, triples)).numpy())
@@ -45,13 +41,6 @@ def audit(proposer: Proposer, top: int, progress: Progress) -> tuple[np.ndarray,
         if sum(map(len, kept)) > 2 * top:
             kept, scores = ([part] for part in lowest())
     return lowest()
-
-
-def _training_triples(buckets: Buckets) -> Iterator[np.ndarray]:
-    for shard in range(buckets.sharding.shards):
-        for rows, relation, tails in buckets.touching(shard, HEAD, ["train"]):
-            triples = np.stack([buckets.sharding.ids_at(shard, rows), relation, tails], axis=1)
-            yield from (triples[start : start + TRIPLES_AT_ONCE] for start in range(0, len(triples), TRIPLES_AT_ONCE))
 
 
 def _evidence(proposer: Proposer, triples: np.ndarray, originals: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -74,9 +63,8 @@ def _evidence(proposer: Proposer, triples: np.ndarray, originals: np.ndarray) ->
 
 def _fit_judge(proposer: Proposer) -> Judge:
     buckets, random = proposer.scorer.buckets, np.random.default_rng(0)
-    share = FITTED_TRIPLES / buckets.relation_counts[0].sum()
-    true = np.concatenate([own[scramble(*own.T) / 2.0**64 < share] for own in _training_triples(buckets)])
-    true = true[np.lexsort((scramble(1, *true.T), true[:, RELATION]))]
+    true = sample_of_train(buckets, FITTED_TRIPLES)
+    true = true[true[:, RELATION].argsort(kind="stable")]
     rows, column = np.arange(len(true)), random.choice([HEAD, TAIL], len(true))
     donors = random.integers(*(np.searchsorted(true[:, RELATION], true[:, RELATION] + step) for step in (0, 1)))
     false = true.copy()

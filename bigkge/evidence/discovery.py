@@ -1,7 +1,7 @@
 """The likeliest new triples of a relation, over the whole graph.
 
 The chance that the relation's next triple is (h, t) is P(h) × P(t | h), and also P(t) × P(h | t). The first factor is
-the Good-Turing estimate of the prior, and the second is the refinement's. A triple's probability is the mean of the two.
+the Good-Turing estimate of the prior, and the second is the refinement's. A triple gets the mean of the two.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""The small network that weighs a candidate's evidence, and the loop that fits it."""
+"""The small networks that weigh a candidate's evidence, and the loop that fits them."""
 
 import math
 from collections.abc import Callable
@@ -7,15 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bigkge.evidence.candidates import BY_EMBEDDING, Candidates
+from bigkge.evidence.candidates import BY_EMBEDDING
 from bigkge.kernels.walks import DEGREE, FEATURES, KINDS, LARGEST, LINKED, SUMMARIES
 
-WIDTH = 32
+WIDTH = 64
 SMALLEST_SUM = 0.003  # of confidences; their logarithms start from here
 # The embedding's inputs follow the graph's.
 LOG_SHARE, GAP, LOG_RANK, SCORE = range(FEATURES, INPUTS := FEATURES + 4)
 FLOOR = -20.0  # of a log share
 RATE, WEIGHT_DECAY, RELATION_DECAY = 0.01, 0.02, 0.5
+# Train shows how often a known triple is linked, and not how often a missing one is. So a link's odds are discounted,
+# but no further than leaves linked answers ranked better than the embedding ranks them.
+LINK_DISCOUNT = math.log(6)
+HELD_OUT_ONE_IN = 8
 CHECKS = 10  # on the held-out queries, during a fit
 
 
@@ -29,27 +33,14 @@ def graph_inputs(features: np.ndarray) -> Tensor:
     return inputs
 
 
-def inputs_of(candidates: Candidates, learns_links: bool) -> Tensor:
-    """What the network is given: (queries, candidates, INPUTS). Where there is no candidate, `LOG_SHARE` is -inf.
-
-    Where valid has no linked pairs, it can't say what a direct link is worth. A rule of one relation then counts as
-    one of two with the same confidence, and the link itself counts for nothing.
-    """
-    features, scores = candidates.features, torch.from_numpy(candidates.scores)
-    if not learns_links:
-        features = features.copy()
-        one, two = features[..., :SUMMARIES], features[..., SUMMARIES : 2 * SUMMARIES]
-        two[..., LARGEST] = np.maximum(one[..., LARGEST], two[..., LARGEST])
-        two[..., LARGEST + 1 :] += one[..., LARGEST + 1 :]
-        one[:], features[..., LINKED] = 0, 0
+def inputs_of(features: np.ndarray, scores: Tensor) -> Tensor:
+    """What `Combiner` is given: (queries, candidates, INPUTS). Where a score is -inf, so is `LOG_SHARE`."""
     present, best = scores.isfinite(), scores[:, :BY_EMBEDDING]
     log_share = (scores - best.logsumexp(1, keepdim=True)).clamp(FLOOR, 0).where(present, -math.inf)
     gap = scores - best.where(best.isfinite(), math.inf).amin(1, keepdim=True)
-    rank = torch.arange(1, scores.shape[1] + 1).clamp_max(BY_EMBEDDING + 1).expand_as(scores)
-    own = torch.stack(
-        [log_share, gap.asinh().where(present, 0), rank.log() / 2, (scores / 4).asinh().where(present, 0)], -1
-    )
-    return torch.cat([graph_inputs(features), own], dim=-1)
+    rank = present.cumsum(1).clamp(1, BY_EMBEDDING + 1)
+    own = [log_share, gap.asinh().where(present, 0), rank.log() / 2, (scores / 4).asinh().where(present, 0)]
+    return torch.cat([graph_inputs(features), torch.stack(own, dim=-1)], dim=-1)
 
 
 class Combiner(nn.Module):
@@ -58,6 +49,7 @@ class Combiner(nn.Module):
     def __init__(self, directions: int) -> None:
         super().__init__()
         self.first, self.second = nn.Linear(INPUTS, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.strongest = nn.Linear(LINKED, WIDTH, bias=False)
         self.context, self.none = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1)
         self.by_direction = nn.Parameter(torch.zeros(directions, 2 * WIDTH))
         self.output, self.share_weight = nn.Parameter(torch.zeros(WIDTH)), nn.Parameter(torch.ones(()))
@@ -69,12 +61,12 @@ class Combiner(nn.Module):
         log_share = inputs[..., LOG_SHARE].clone()
         inputs[..., LOG_SHARE] /= 4
         shift, output = self.by_direction[directions].unsqueeze(1).chunk(2, dim=-1)
-        hidden = (self.first(inputs) + shift).relu()
+        strongest = inputs[..., :LINKED].masked_fill(absent[..., None], 0).amax(1, keepdim=True)  # of the query's
+        hidden = (self.first(inputs) + (shift + self.strongest(strongest))).relu()
         weights = log_share.masked_fill(absent, 4 * FLOOR).mul(0.5).softmax(1).unsqueeze(1)
         context = self.context(weights @ hidden)  # what the query's other candidates are like
-        logits = ((self.second(hidden) + context).relu() * (self.output + output)).sum(
-            -1
-        ) + self.share_weight * log_share
+        hidden = (self.second(hidden) + context).relu()
+        logits = (hidden @ (self.output + output).mT)[..., 0] + self.share_weight * log_share
         return torch.cat([logits.masked_fill(absent, -math.inf), self.none(context[:, 0].relu())], dim=1)
 
     def log_probabilities(self, logits: Tensor, calibration: Tensor | None = None) -> Tensor:
@@ -86,18 +78,40 @@ class Combiner(nn.Module):
 
 
 class Judge(nn.Module):
-    """Gives the log odds that a triple is a true one rather than a corruption, from the graph's evidence alone."""
+    """Gives a triple's log odds from the graph's evidence alone. So it can be fitted to training triples."""
 
     def __init__(self, directions: int) -> None:
         super().__init__()
-        self.first = nn.Linear(FEATURES, 2 * WIDTH)
-        self.by_direction = nn.Parameter(torch.zeros(directions, 2 * WIDTH))
-        self.rest = nn.Sequential(nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
+        self.first = nn.Linear(FEATURES, WIDTH)
+        self.by_direction = nn.Parameter(torch.zeros(directions, WIDTH))
+        self.rest = nn.Sequential(nn.ReLU(), nn.Linear(WIDTH, WIDTH // 2), nn.ReLU(), nn.Linear(WIDTH // 2, 1))
 
     def forward(self, inputs: Tensor, directions: Tensor) -> Tensor:
-        inputs = inputs.index_fill(-1, torch.tensor(LINKED), 0)  # a symmetric triple is linked by its own reverse
         logits: Tensor = self.rest(self.first(inputs) + self.by_direction[directions])
         return logits.squeeze(-1)
+
+
+class Weigher(nn.Module):
+    """A refinement's networks. With a judge of `links`, the combiner has no say on candidates that train links."""
+
+    def __init__(self, directions: int, has_links: bool) -> None:
+        super().__init__()
+        self.combiner, self.links = Combiner(directions), Judge(directions) if has_links else None
+
+    def inputs(self, features: np.ndarray, scores: np.ndarray, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """The combiner's inputs, and the log odds of each linked candidate against all unlinked ones, or else -inf."""
+        odds = torch.full((len(scores), scores.shape[1] + 1), -math.inf)
+        if self.links is not None:
+            is_linked = (features[..., LINKED] > 0) & np.isfinite(scores)
+            query, place = map(torch.from_numpy, is_linked.nonzero())
+            odds[query, place] = self.links(graph_inputs(features[is_linked]), directions[query]) - LINK_DISCOUNT
+            scores = np.where(is_linked, -np.inf, scores)
+        return inputs_of(features, torch.from_numpy(scores)), odds
+
+    def forward(self, inputs: Tensor, odds: Tensor, directions: Tensor) -> Tensor:
+        """The log probability of each candidate being the answer, and last of none being it."""
+        unlinked = self.combiner.log_probabilities(self.combiner(inputs, directions).double())
+        return odds.double().where(odds.isfinite(), unlinked).log_softmax(1)
 
 
 def fit(

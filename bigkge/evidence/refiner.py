@@ -7,7 +7,7 @@ import torch
 
 from bigkge.evidence.calibration import CalibrationSums
 from bigkge.evidence.candidates import CANDIDATES, Candidates, Proposer, Queries
-from bigkge.evidence.network import Combiner, inputs_of
+from bigkge.evidence.network import Weigher
 from bigkge.inference.context import COLUMN
 from bigkge.inference.filters import Filter
 from bigkge.inference.prediction import top_answers
@@ -18,13 +18,14 @@ from bigkge.models.base import SIDES
 @dataclass(frozen=True)
 class Refiner:
     proposer: Proposer
-    network: Combiner
-    learns_links: bool
+    weigher: Weigher
 
     def log_probabilities(self, queries: Queries, candidates: Candidates) -> np.ndarray:
         """Of each candidate being the answer, and last of none being it: (queries, CANDIDATES + 1)."""
-        inputs, directions = inputs_of(candidates, self.learns_links), torch.from_numpy(queries.directions)
-        return self.network.log_probabilities(self.network(inputs, directions).double()).numpy()
+        directions = torch.from_numpy(queries.directions)
+        inputs, odds = self.weigher.inputs(candidates.features, candidates.scores, directions)
+        log_probabilities: np.ndarray = self.weigher(inputs, odds, directions).numpy()
+        return log_probabilities
 
     def top(
         self, queries: Queries, top: int, allowed: Filter, only_candidates: bool = False

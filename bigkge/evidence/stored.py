@@ -36,7 +36,7 @@ class Refinement(Record):
     rules: StoredFile
     network: StoredFile
     longest_path: int
-    learns_links: bool  # whether valid has triples whose entities train links
+    valid_has_links: bool  # if not, a judge that was fitted to train weighs the linked candidates
     queries: int
     calibration: list[Calibration]  # on the part of valid that the network was not fitted to
 

@@ -128,7 +128,7 @@ def _end(graph: Adjacency, first: int, last: int, number: int, count: int) -> in
 @subroutine
 def _may_reach(bundles: np.ndarray, bundle: int, entity: int, asked: int, hidden: int) -> bool:
     """Whether a bundle's path to an entity is simple, and is not the anchor's hidden triple."""
-    if entity == hidden and bundles[bundle, LENGTH] == 1 and bundles[bundle, DIRECTION] >> 1 == asked >> 1:
+    if entity == hidden and bundles[bundle, LENGTH] == 1 and bundles[bundle, DIRECTION] == asked:
         return False
     while bundle >= 0 and bundles[bundle, SOURCE] != entity:
         bundle = bundles[bundle, PARENT]
@@ -427,16 +427,18 @@ def gather(
             for kind in range(KINDS):
                 for summary in range(SUMMARIES):
                     own[kind * SUMMARIES + summary] = room.evidence[place, kind, summary]
+            # The relation's own reverse is a link only where it is a rule. In a symmetric one it is the triple itself.
+            own[LINKED] = own[LARGEST] > 0
             for bundle in range(direct):
-                if bundles[bundle, DIRECTION] != asked and _has(
-                    graph, bundles[bundle, FIRST], bundles[bundle, LAST], entity
-                ):
+                is_other = bundles[bundle, DIRECTION] >> 1 != asked >> 1
+                if is_other and _has(graph, bundles[bundle, FIRST], bundles[bundle, LAST], entity):
                     own[LINKED] = 1
             (begin, end), itself = _group(graph, entity, asked ^ 1), int(_has(graph, first, last, entity))
             own[IS_ANCHOR], own[COUNT] = entity == anchor, end - begin - itself
             own[DEGREE] = graph.starts[entity + 1] - graph.starts[entity] - itself
-            own[ANCHOR_COUNT] = last - first - itself - (hidden >= 0)
-            own[ANCHOR_DEGREE] = graph.starts[anchor + 1] - graph.starts[anchor] - itself - (hidden >= 0)
+            gone = itself + (hidden >= 0 and hidden != entity)
+            own[ANCHOR_COUNT] = last - first - gone
+            own[ANCHOR_DEGREE] = graph.starts[anchor + 1] - graph.starts[anchor] - gone
         for place in range(room.sizes[FOUND]):
             room.hashed[room.found[place, HASHED_AT]] = -1
         room.sizes[FOUND] = 0

@@ -13,10 +13,11 @@ from bigkge.evidence.adjacency import write_adjacency
 from bigkge.evidence.calibration import calibration_error
 from bigkge.evidence.candidates import Proposer
 from bigkge.evidence.explanation import path_rule
-from bigkge.evidence.fitting import BYTES_PER_QUERY, fit_combiner, sample_of_valid
-from bigkge.evidence.network import Combiner
+from bigkge.evidence.fitting import BYTES_PER_QUERY, fit_weigher
+from bigkge.evidence.network import Weigher
 from bigkge.evidence.refiner import Refiner
 from bigkge.evidence.rules import Rules, longest_path
+from bigkge.evidence.samples import sample_of_train, sample_of_valid
 from bigkge.evidence.stored import FOLDER, Refinement, add_file, commit, read_refinement, state_digest
 from bigkge.evidence.walker import Walker
 from bigkge.hardware import free_memory, release_freed_memory
@@ -74,22 +75,23 @@ def refine(run: StoredRun, scorers: ScorerGroup, spare: int) -> dict[str, Any]:
         rules_file = add("rules", lambda path: write_arrays(path, [("rules", rules.table)]))
         walker = replace(walker, rules_file=rules_file)
 
-        affordable = (
-            COST_SHARE * max(manifest.latest.epoch, 1) * epoch_cost(run.config, size) / (len(SIDES) * size.entities)
+        training_cost = max(manifest.latest.epoch, 1) * epoch_cost(run.config, size)
+        affordable = int(COST_SHARE * training_cost / (len(SIDES) * size.entities))
+        most = min(max(affordable, FEWEST_TRIPLES), MOST_TRIPLES, spare // 3 // (len(SIDES) * BYTES_PER_QUERY))
+        valid, train = sample_of_valid(buckets, most), sample_of_train(buckets, most)
+        weigher, calibration = fit_weigher(
+            Proposer(scorers, run.host_scorer, walker, run.types), valid, train, progress
         )
-        most = min(max(int(affordable), FEWEST_TRIPLES), MOST_TRIPLES, spare // 3 // (len(SIDES) * BYTES_PER_QUERY))
-        valid = sample_of_valid(buckets, most)
-        fitted = fit_combiner(Proposer(scorers, run.host_scorer, walker, run.types), valid, progress)
-        weights = [(name, tensor.numpy()) for name, tensor in fitted.network.state_dict().items()]
+        weights = [(name, tensor.numpy()) for name, tensor in weigher.state_dict().items()]
         refinement = Refinement(
             state=state_digest(run.snapshot),
             graph=walker.graph_file,
             rules=rules_file,
             network=add("network", lambda path: write_arrays(path, weights)),
             longest_path=walker.longest,
-            learns_links=fitted.learns_links,
+            valid_has_links=weigher.links is None,
             queries=len(SIDES) * len(valid),
-            calibration=fitted.calibration,
+            calibration=calibration,
         )
         commit(folder, refinement)
     return account(run, refinement, rules)
@@ -101,7 +103,7 @@ def account(run: StoredRun, refinement: Refinement, rules: Rules) -> dict[str, A
         "rules": len(rules.table),
         "longest_path": refinement.longest_path,
         "queries": refinement.queries,
-        "learns_links": refinement.learns_links,
+        "valid_has_links": refinement.valid_has_links,
         "calibration_error": calibration_error(refinement.calibration),
         "calibration": [own.model_dump() for own in refinement.calibration],
         "best_rules": [
@@ -114,9 +116,9 @@ def account(run: StoredRun, refinement: Refinement, rules: Rules) -> dict[str, A
 def open_refiner(run: StoredRun, scorers: ScorerGroup) -> Refiner:
     refinement = read_refinement(run.snapshot)
     with torch.device("meta"):
-        network = Combiner(2 * run.manifest.relations)
+        network = Weigher(2 * run.manifest.relations, not refinement.valid_has_links)
     with open_arrays(run.folder, refinement.network) as file:
         network.load_state_dict({name: torch.from_numpy(file.read(name)) for name in network.state_dict()}, assign=True)
     walker = Walker(refinement.graph, refinement.longest_path, run.graph_room, refinement.rules)
     proposer = Proposer(scorers, run.host_scorer, walker, run.types)
-    return Refiner(proposer, network.requires_grad_(False), refinement.learns_links)
+    return Refiner(proposer, network.requires_grad_(False))

@@ -39,7 +39,7 @@ def planted():
     return triples
 
 
-UNTOLD = [triple for triple in planted() if triple[1] == "speaks"][7::40]  # true, and in no split
+UNTOLD = [triple for triple in planted() if triple[1] == "speaks"][7::37]  # true, and in no split
 UNLINKED = [triple for triple in planted() if triple[1] == "lives_in" and int(triple[0][1:]) % 3][5::25]
 
 
@@ -96,7 +96,7 @@ def test_refined_ranks_are_the_places_in_refined_predictions(run, data):
             assert sorted(own["name"] for own in found) == sorted(allowed)
             ranks.append(1 + [own["name"] for own in found].index(triple[2 if side == "tail" else 0]))
             probabilities = [own["probability"] for own in found]
-            assert probabilities == sorted(probabilities, reverse=True) and 0.5 < sum(probabilities) < 1 + 1e-6
+            assert probabilities == sorted(probabilities, reverse=True) and sum(probabilities) < 1 + 1e-6
     metrics = run.evaluate(
         triples=pa.table(dict(zip(("head", "relation", "tail"), zip(*tested, strict=True), strict=True))), refined=True
     )

@@ -108,13 +108,16 @@ def test_a_candidates_features_are_its_evidence_without_its_own_triple(tmp_path,
         walks.gather(
             graph.adjacency, found.index, 3, queries, candidates.shape[1], walks.Room.make(), candidates, features
         )
-    assert (candidates == [*entities, -1]).all() and features[..., : 3 * walks.SUMMARIES].any((0, 1)).all()
+    assert (candidates == [*entities, -1]).all() and features[..., walks.SUMMARIES : 3 * walks.SUMMARIES].any(
+        (0, 1)
+    ).all()
     for (anchor, asked, _), rows in zip(queries.tolist(), features, strict=True):
         for candidate, own in zip(entities, rows, strict=False):
             kinds = plain_evidence(edges, as_dict(found), anchor, asked, candidate)
             expected = [[max(kind, default=0), sum(kind)] for kind in kinds]
             np.testing.assert_allclose(own[: walks.LINKED].reshape(walks.KINDS, -1)[:, :2], expected, atol=1e-5)
-            assert own[walks.LINKED] == any(end == candidate for direction, end in edges[anchor] if direction != asked)
+            others = {end for direction, end in edges[anchor] if direction // 2 != asked // 2}
+            assert own[walks.LINKED] == (candidate in others or bool(kinds[0]))
             assert own[walks.COUNT] == len(ends(edges, candidate, asked ^ 1) - {anchor})
             assert own[walks.ANCHOR_COUNT] == len(ends(edges, anchor, asked) - {candidate})
 
