@@ -2,7 +2,6 @@
 
 import mmap
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -10,6 +9,7 @@ import numpy as np
 import psutil
 import torch
 
+from bigkge.kernels.dispatch import thread_pool
 from bigkge.kernels.walks import ENTITY_BITS, ENTITY_MASK, Adjacency
 from bigkge.models.base import Side
 from bigkge.storage.arrays import creating
@@ -143,5 +143,5 @@ def in_threads(work: Callable[[int, int], None], most: int) -> None:
     if (threads := min(torch.get_num_threads(), most)) <= 1:
         work(0, 1)
         return
-    with ThreadPoolExecutor(threads) as pool:
+    with thread_pool(threads) as pool:
         list(pool.map(work, range(threads), [threads] * threads))

@@ -12,6 +12,7 @@ import importlib.util
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar, get_args
@@ -50,6 +51,11 @@ def using_kernels(choice: KernelChoice) -> Iterator[None]:
         yield
     finally:
         _choice.reset(token)
+
+
+def thread_pool(threads: int) -> ThreadPoolExecutor:
+    """Threads that use the same kernels as this one."""
+    return ThreadPoolExecutor(threads, initializer=_choice.set, initargs=(_choice.get(),))
 
 
 def kernel_environment(choice: KernelChoice = "tuned") -> dict[str, str]:

@@ -33,6 +33,7 @@ def free_entries(counts: np.ndarray, largest: int, min_sparsity: float, dim: int
 
 def project(matrices: Tensor, vectors: Tensor) -> Tensor:
     """`M x`, scaled back into the unit ball, for matrices (..., dim, dim) and vectors (..., vectors, dim)."""
+    vectors = vectors.expand(*torch.broadcast_shapes(matrices.shape[:-2], vectors.shape[:-2]), -1, -1)
     each = matrices.expand(*vectors.shape[:-2], -1, -1).reshape(-1, *matrices.shape[-2:])
     return unit_length(dot_scores(vectors.reshape(len(each), *vectors.shape[-2:]), each), shortest=1).view_as(vectors)
 

@@ -62,7 +62,8 @@ class Replicated:
         width, merged = self.values.shape[1], self._merged.index_select(0, rows)
         values, state = merged[:, :width], merged[:, width:]
         squares = (summed[:, :width] / self.rate).square_().div_(steps)
-        state += summed[:, width:].maximum(squares if state.shape[1] == width else squares.mean(1, keepdim=True))
+        squares, added = squares if state.shape[1] == width else squares.mean(1, keepdim=True), summed[:, width:]
+        state += added.maximum(squares * (added > 0))  # a change that no gradient made is summed as it is
         values += summed[:, :width] / OPTIMISER.step_divisor(state)
         if self._max_norm is not None:
             values.copy_(torch.where(OPTIMISER.frozen(state), values, values.renorm(2, 0, self._max_norm)))

@@ -65,8 +65,8 @@ def fit_new_entities(
             batches = ((batch, None) for batch in Batches(visit, settings, terms, model.by_relation, random, "cpu"))
             rate = settings.rate * (1 - done / passes) / model.rate_factor("entities")
             train_steps(batches, step, entities, relations, rate, 0.0, lambda loss: None)
-    order = torch.from_numpy(ids.argsort()[-int(is_new.sum()) :])
-    vectors, state = vectors[order], state[order]
+    order = ids.argsort()[-int(is_new.sum()) :]
+    vectors, state = (part[torch.from_numpy(order)] for part in (vectors, state))
     if not (vectors.isfinite().all() and state.isfinite().all()):
         raise Diverged.now()
     earlier.graph.codec.round([vectors], (seed, first_new))

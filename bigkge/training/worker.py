@@ -4,7 +4,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
@@ -17,6 +16,7 @@ from torch import Tensor
 from bigkge.hardware import release_freed_memory
 from bigkge.inference.scorer import Scorer
 from bigkge.inference.snapshot import HUBS, Snapshot
+from bigkge.kernels.dispatch import thread_pool
 from bigkge.models.comparators import Dot
 from bigkge.models.registry import seeded
 from bigkge.storage.arrays import StoredFile
@@ -159,7 +159,7 @@ class Worker(Replica):
         self._loss.zero_()
         self.workspace.keep_only(files)
         self._edges = {key: edges for key, edges in self._edges.items() if key == visit}
-        with ThreadPoolExecutor(2) as background:
+        with thread_pool(2) as background:
             indexed = background.submit(self._read_edges, visit)
             mover.make(assignment.moves.before, files, peers.link)
             indexed.result()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import bigkge
 from bigkge import UserError
 from bigkge.inference import answers, export
-from bigkge.inference.prediction import TopK
+from bigkge.inference.prediction import TopK, best_first
 from tests.reference import names_of, triples_of, write_triples
 
 
@@ -46,7 +46,7 @@ def test_the_running_best_equal_a_stable_sort_whatever_the_order_of_the_offers(s
     for part in np.array_split(ids, min(3, len(ids))):
         best.offer(np.zeros(1, np.int64), part, torch.from_numpy(scores[part])[None])
     expected = [entity for entity in np.argsort(-scores, kind="stable") if np.isfinite(scores[entity])]
-    assert best.ordered()[0][0].tolist() == (expected + [-1] * top)[:top]
+    assert best_first(*best.unordered(), top)[0][0].tolist() == (expected + [-1] * top)[:top]
 
 
 def test_known_triples_of_every_split_are_left_out_unless_asked_for(run, graph):
@@ -93,8 +93,9 @@ def test_a_type_limits_answers_and_labels_are_shown(typed, tmp_path):
     assert {"name": "disease::1", "type": "disease", "label": "Gout"} in rows
     with pytest.raises(UserError, match="no candidates of type gene"):
         typed.predict("gene::0", type="gene", candidates=["disease::3"])
+    assert typed.neighbours("Gout") == typed.neighbours("disease::1")
     with pytest.raises(UserError, match="did you mean 'disease::1'"):
-        typed.neighbours("Gout")
+        typed.neighbours("Goutt")
 
 
 @pytest.mark.parametrize("block_bytes", [1, 1000, 1 << 20])

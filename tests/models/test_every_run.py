@@ -37,7 +37,7 @@ def trained(request, train, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Replica, "publish_relations", remembering("replica", Replica.publish_relations))
-        patch.setattr(ResidentShards, "hold", remembering("table", ResidentShards.hold))
+        patch.setattr(ResidentShards, "allocate", remembering("table", ResidentShards.allocate))
         folder = train(settings | {"eval.every": 0, "train.epochs": 2}, shards=1)
     model = held["replica"].relations.model
     model.weights_of = getattr(held["replica"], "weights_of", None)
