@@ -57,7 +57,8 @@ def test_the_tutorial_finds_the_missing_links(shell):
     *answers, explained = (out for line, out in printed.items() if "--head" in line)
     plain, typed, grown = (out.splitlines()[0] for out in answers)
     assert re.search(r"disease-\d?7\b", explained.splitlines()[0])
-    assert "treats(X, Y) if targets(X, A) and causes(A, Y)" in explained
+    evidence = {",".join(line.split()) for line in explained.splitlines() if line.startswith(" " * 8)}
+    assert evidence and evidence <= set(Path("edges.csv").read_text().splitlines())
     assert re.search(r" drug-\d?3$", next(out for line, out in printed.items() if "drug-new" in line).splitlines()[0])
     assert re.search(r" disease-\d?7$", plain)
     assert re.search(r" disease::(\d?7) +Syndrome \1$", typed)

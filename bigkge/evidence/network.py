@@ -43,6 +43,11 @@ def inputs_of(features: np.ndarray, scores: Tensor) -> Tensor:
     return torch.cat([graph_inputs(features), torch.stack(own, dim=-1)], dim=-1)
 
 
+def _rows(table: Tensor, ids: Tensor) -> Tensor:
+    """`table[ids]`. On several threads, that would sum its gradients in another order each time."""
+    return nn.functional.embedding(ids, table)
+
+
 class Combiner(nn.Module):
     """Gives the logit of each candidate being a query's answer, and last that of none of them being it."""
 
@@ -60,7 +65,7 @@ class Combiner(nn.Module):
         absent, inputs = inputs[..., LOG_SHARE].isinf(), inputs.float().nan_to_num(neginf=FLOOR)
         log_share = inputs[..., LOG_SHARE].clone()
         inputs[..., LOG_SHARE] /= 4
-        shift, output = self.by_direction[directions].unsqueeze(1).chunk(2, dim=-1)
+        shift, output = _rows(self.by_direction, directions).unsqueeze(1).chunk(2, dim=-1)
         strongest = inputs[..., :LINKED].masked_fill(absent[..., None], 0).amax(1, keepdim=True)  # of the query's
         hidden = (self.first(inputs) + (shift + self.strongest(strongest))).relu()
         weights = log_share.masked_fill(absent, 4 * FLOOR).mul(0.5).softmax(1).unsqueeze(1)
@@ -87,7 +92,7 @@ class Judge(nn.Module):
         self.rest = nn.Sequential(nn.ReLU(), nn.Linear(WIDTH, WIDTH // 2), nn.ReLU(), nn.Linear(WIDTH // 2, 1))
 
     def forward(self, inputs: Tensor, directions: Tensor) -> Tensor:
-        logits: Tensor = self.rest(self.first(inputs) + self.by_direction[directions])
+        logits: Tensor = self.rest(self.first(inputs) + _rows(self.by_direction, directions))
         return logits.squeeze(-1)
 
 

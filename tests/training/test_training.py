@@ -259,7 +259,7 @@ def test_the_streaming_thread_leaves_all_arithmetic_to_numpy(train, monkeypatch)
 
             return super().submit(watched)
 
-    monkeypatch.setattr(worker, "ThreadPoolExecutor", Watched)
+    monkeypatch.setattr(worker, "thread_pool", Watched)
     with_fewest_slots(monkeypatch)
     train(shards=8, resident=2, storage="bf16")
     assert seen and {operation for operation in seen if not operation.is_view} == set()
