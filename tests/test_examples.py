@@ -39,6 +39,7 @@ def test_faiss_finds_the_runs_own_neighbours(train, tmp_path):
 
 
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.slow
 def test_ray_serve_gives_the_runs_answers_and_its_refusals(train):
     from ray import serve
 

@@ -17,9 +17,9 @@ from bigkge.storage.counts import Counts, ShardCounts
 class AnswerCounts:
     """A sparse (entities, relations) table for one side. The entities are numbered from 0, shard after shard."""
 
-    keys: Tensor  # (pairs,) `entity × relations + relation`, sorted
+    relation: Tensor  # (pairs,) int32, ascending within each entity
     counts: Tensor  # (pairs,) as floats, which are exact up to 2²⁴
-    starts: Tensor  # (entities + 1,) where each entity's keys begin
+    starts: Tensor  # (entities + 1,) where each entity's pairs begin
     types: Tensor  # (entities,)
     relations: int
 
@@ -32,29 +32,23 @@ class AnswerCounts:
         """From each shard's counts and its entities' types."""
         parts, types = zip(*shards, strict=True)
         starts = starts_of(np.concatenate([part.sizes for part in parts]))
-        keys, first = np.empty(starts[-1], np.int64), 0
-        for part in parts:
-            last = first + len(part.sizes)
-            bases = np.arange(first * relations, last * relations, relations).repeat(part.sizes)
-            np.add(bases, part.relations, keys[starts[first] : starts[last]])
-            first = last
+        relation = np.concatenate([part.relations for part in parts], dtype=np.int32, casting="unsafe")
         counts = np.concatenate([part.counts for part in parts], dtype=np.float32, casting="unsafe")
-        tensors = [torch.from_numpy(array).to(device) for array in (keys, counts, starts, np.concatenate(types))]
+        tensors = [torch.from_numpy(array).to(device) for array in (relation, counts, starts, np.concatenate(types))]
         return AnswerCounts(tensors[0], tensors[1], tensors[2], tensors[3], relations)
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (self.keys, self.counts, self.starts, self.types))
+        return sum(tensor.nbytes for tensor in (self.relation, self.counts, self.starts, self.types))
 
     def of(self, entities: Tensor, relation: Tensor) -> Tensor:
         """How often some entities answer some relations. The two broadcast to two axes."""
-        return answer_counts(self.keys, self.starts, self.counts, self.relations, entities, relation)
+        return answer_counts(self.relation, self.starts, self.counts, self.relations, entities, relation)
 
     def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The entity, the relation and the count of each entry that is not 0."""
-        keys = self.keys.cpu().numpy()
-        entities = keys // self.relations
-        return entities, keys - entities * self.relations, self.counts.cpu().numpy().astype(np.int64)
+        entities = np.arange(len(self.types)).repeat(np.diff(self.starts.cpu().numpy()))
+        return entities, self.relation.cpu().numpy().astype(np.int64), self.counts.cpu().numpy().astype(np.int64)
 
 
 def starts_of(sizes: np.ndarray) -> np.ndarray:

@@ -34,6 +34,7 @@ def examples(device: torch.device) -> dict[str, list[tuple[Any, ...]]]:
     keys = torch.arange(0, ENTITIES * RELATIONS * ENTITIES, 4, device=device)
     known = keys, torch.searchsorted(keys, torch.arange(ENTITIES + 1, device=device) * RELATIONS * ENTITIES), RELATIONS
     distinct = torch.arange(NEGATIVES, device=device).repeat(CHUNKS, 1)
+    answered = (keys % (RELATIONS * ENTITIES)).int()
     places = torch.broadcast_tensors(ids(ENTITIES, 1, NEGATIVES), ids(RELATIONS * ENTITIES, TRIPLES, 1))
     slots = CHUNKS, TRIPLES, NEIGHBOURS
     neighbours = ids(ENTITIES, *slots), ids(RELATIONS, *slots), ids(2, *slots) == 0
@@ -50,7 +51,7 @@ def examples(device: torch.device) -> dict[str, list[tuple[Any, ...]]]:
         "distances.block_l2_scores": [(queries, candidates)],
         "distances.l1_scores": [(queries, candidates, scale) for scale in (None, floats(*queries.shape))],
         "fourier.rfft": [(queries,)],
-        "known.answer_counts": [(*known[:2], floats(len(keys)), RELATIONS * ENTITIES, *places)],
+        "known.answer_counts": [(answered, known[1], floats(len(keys)), RELATIONS * ENTITIES, *places)],
         "known.known_mask": [(*known, ids(ENTITIES, CHUNKS, TRIPLES), ids(RELATIONS, CHUNKS, TRIPLES), distinct)],
         "known.spread_edges": [(*known, ids(ENTITIES, rows), ids(1 << 40, rows), NEIGHBOURS)],
         "losses.loss_gradients": losses,

@@ -11,7 +11,7 @@ import importlib
 import importlib.util
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -31,6 +31,7 @@ VARIABLE = "BIGKGE_KERNELS"
 BACKENDS = {"cpu": "bigkge.kernels.cpu", "cuda": "bigkge.kernels.gpu"}  # by the type of device
 _CHOICES = get_args(KernelChoice)
 TUNED_DTYPES = (torch.float32, torch.int64, torch.bool)
+TAKE_INT32 = ("answer_counts", "answers_by_relation")  # the others would overflow as they multiply ids
 
 _choice: ContextVar[KernelChoice] = ContextVar("kernels", default="tuned")
 _import_lock = threading.Lock()  # threads that import numba at once can see its modules half made
@@ -75,7 +76,8 @@ def run(reference: Callable[..., T], *arguments: Any) -> T:
 
 def run_tuned(file: str, function: str, *arguments: Any) -> Any:
     """The result of a tuned kernel; `NotImplemented` if it is not wanted, does not exist or can't be built."""
-    device = _device_of(arguments) if wants_tuned_kernels() else None
+    dtypes = {*TUNED_DTYPES, torch.int32} if function in TAKE_INT32 else TUNED_DTYPES
+    device = _device_of(arguments, dtypes) if wants_tuned_kernels() else None
     if device is not None and (tuned := _tuned_version(f"{_backend(device)}.{file}", function)):
         try:
             if device.type == "cpu" or passes_check(file, function, device):
@@ -111,12 +113,12 @@ def _environment_choice() -> str:
     return choice
 
 
-def _device_of(arguments: tuple[Any, ...]) -> torch.device | None:
-    """The tensors' one device; None if it has no tuned kernels, or they are empty or of a type that none takes."""
+def _device_of(arguments: tuple[Any, ...], dtypes: Container[torch.dtype]) -> torch.device | None:
+    """The tensors' one device; None if it has no tuned kernels, or they are empty or of another type."""
     devices = set()
     for argument in arguments:
         if isinstance(argument, Tensor):
-            if argument.dtype not in TUNED_DTYPES or not argument.numel() or not (argument.is_cpu or argument.is_cuda):
+            if argument.dtype not in dtypes or not argument.numel() or not (argument.is_cpu or argument.is_cuda):
                 return None
             devices.add(argument.device)
     return devices.pop() if len(devices) == 1 else None

@@ -165,22 +165,22 @@ def own_answer_mask(answers: Tensor, negatives: Tensor) -> Tensor:
 
 
 def answer_counts(
-    keys: Tensor, starts: Tensor, counts: Tensor, relations: int, entities: Tensor, relation: Tensor
+    answered: Tensor, starts: Tensor, counts: Tensor, relations: int, entities: Tensor, relation: Tensor
 ) -> Tensor:
     """The entries of a sparse (entities, relations) table of counts at some places, which broadcast to two axes.
 
-    `keys` holds each stored entry's `entity × relations + relation`, sorted, and `starts` (entities + 1,) says where
-    each entity's keys begin.
+    `answered` holds each stored entry's relation as int32, ascending within an entity, and `starts` (entities + 1,)
+    says where each entity's entries begin. No stored count is 0.
     """
-    return run(known.answer_counts, keys, starts, counts, relations, *torch.broadcast_tensors(entities, relation))
+    return run(known.answer_counts, answered, starts, counts, relations, *torch.broadcast_tensors(entities, relation))
 
 
-def answers_by_relation(keys: Tensor, starts: Tensor, counts: Tensor, relations: int) -> tuple[Tensor, Tensor]:
+def answers_by_relation(answered: Tensor, starts: Tensor, counts: Tensor, relations: int) -> tuple[Tensor, Tensor]:
     """The entities of a table as in `answer_counts`, as int32: by relation, and each as many times as its count.
 
     Also gives where each relation's begin: (relations + 1,).
     """
-    return run(sorted_answers.answers_by_relation, keys, starts, counts, relations)
+    return run(sorted_answers.answers_by_relation, answered, starts, counts, relations)
 
 
 def better_and_tied(scores: Tensor, true: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ TRIPLE_SORT = 2 * INDEX  # two more copies of the order, where it is sorted by r
 DEGREE_SAMPLER = SIDES * INDEX + 3 * INDEX  # for each entity: its bounds; and its degree and width while they are made
 # Answer counts. A pair is an entity and a relation that it answers on one side.
 ENTITY_COUNTS = SIDES * (INDEX + 1) + 1  # where its pairs begin, and its type; and whether it is a hub
-PAIR_INDEX = INDEX + 4  # its key and its count
+PAIR_INDEX = 4 + 4  # its relation and its count
 PAIR_READ = 6  # as it is stored, while one side's pairs are read
 ANSWER = 4  # for each of the graph's triples that a visit's entity is in: the entity, to be drawn as a negative
 PAIR_SORT = 5 * INDEX  # while one shard's pairs are sorted or counted: entity, relation, count, order and a copy

@@ -109,7 +109,7 @@ class RelationAnswers:
     @staticmethod
     def of(counts: AnswerCounts) -> "RelationAnswers":
         return RelationAnswers(
-            counts, *answers_by_relation(counts.keys, counts.starts, counts.counts, counts.relations)
+            counts, *answers_by_relation(counts.relation, counts.starts, counts.counts, counts.relations)
         )
 
     def total(self, relation: Tensor) -> Tensor:

@@ -101,7 +101,14 @@ def two_workers(tmp_path_factory, signals):
         yield in_use
 
 
-@pytest.mark.parametrize("model", [*(name for name in MODELS if name != "parame"), FRAGILE])
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(name, marks=() if name in ("complex", "transparse", FRAGILE) else pytest.mark.slow)
+        for name in [*MODELS, FRAGILE]
+        if name != "parame"
+    ],
+)
 def test_every_model_trains_each_triple_once_an_epoch_on_two_workers(train, graph, two_workers, model):
     with two_workers():
         run = train(TWO | {"model.name": model, "train.prior_weight": "auto"})
@@ -216,6 +223,7 @@ def test_a_killed_and_a_frozen_worker_are_replaced_and_no_triple_is_lost(train, 
     assert_identical(run, alone)
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_dying_stops_the_run_with_the_cause(graph, tmp_path, signals, command):
     signals.write_text(f"{signal.SIGKILL:d} " * 3)
     settings = SMALL | {"data": graph, "out": tmp_path, "model.name": FRAGILE, "workers": 1, "retries": 1}
@@ -266,6 +274,7 @@ def test_a_pool_that_loses_an_actor_gives_the_losses_and_updates_of_one_process(
         np.testing.assert_allclose(pooled.score(*triples, side), local.score(*triples, side), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_workers_share_a_pool_of_two_and_a_seeded_run_repeats(train, graph, tmp_path):
     settings = TWO | {"model.name": "parame", "pool": 2, "train.epochs": 1}
     with lasting_group(tmp_path, settings) as in_use, in_use():

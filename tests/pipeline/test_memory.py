@@ -31,6 +31,7 @@ def peak_of(*arguments):
     return done.returncode, 1024 * int(re.search(r"^peak (\d+)", done.stdout, re.MULTILINE)[1]), done.stderr
 
 
+@pytest.mark.slow
 def test_a_table_larger_than_memory_trains_grows_and_is_ranked_within_it(tmp_path):
     bigkge.generate(tmp_path / "graph", entities=230_000, triples=120_000, relations=20, valid=0, test=0.0001)
     common = f"data={tmp_path / 'graph'} workers=0 threads=1 memory=900MB model.dim=1024 train.negatives=8".split()

@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigkge.inference.answer_counts import AnswerCounts
+from bigkge.kernels.dispatch import run_tuned
+from bigkge.storage.counts import ShardCounts
 from bigkge.training.sampling import DegreeSampler, RelationAnswers, RelationSampler, Runs, UniformSampler
 from tests.storage.bucketed import ENTITIES, bucket, count, random_splits
 
@@ -67,3 +69,21 @@ def test_a_relations_answers_are_drawn_by_their_counts(tmp_path):
     counts = np.bincount(train[train[:, 1] == 1, 0], minlength=ENTITIES)
     expected = DRAWS * counts / counts.sum()
     assert (np.abs(np.bincount(drawn, minlength=ENTITIES) - expected) <= 4 * np.sqrt(expected)).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernels", ["tuned", "reference"])
+def test_a_sparse_table_of_counts_gives_what_the_dense_one_holds(monkeypatch, kernels, device):
+    monkeypatch.setenv("BIGKGE_KERNELS", kernels)
+    random = np.random.default_rng(0)
+    dense = random.integers(9, size=(40, 16)) * (random.random((40, 16)) < random.random((40, 1)) * 1.4 - 0.2)
+    rows, relations = dense.nonzero()
+    shard = ShardCounts.of(rows, relations, dense[rows, relations], 40), np.zeros(40, np.uint8)
+    answers = RelationAnswers.of(AnswerCounts.joined([shard], 16, device))
+    places = torch.arange(40, device=device)[:, None], torch.arange(16, device=device)[None]
+    np.testing.assert_array_equal(answers.counts.of(*places).cpu(), dense)
+    np.testing.assert_array_equal(answers.entities.cpu(), np.tile(np.arange(40), 16).repeat(dense.T.flatten()))
+    np.testing.assert_array_equal(answers.relation_starts.diff().cpu(), dense.sum(0))
+    table = answers.counts.relation, answers.counts.starts, answers.counts.counts, 16
+    found = run_tuned("known", "answer_counts", *table, *torch.broadcast_tensors(*places))
+    assert (found is NotImplemented) == (kernels == "reference")

@@ -33,12 +33,10 @@ def own_answer_mask(answers: Tensor, negatives: Tensor) -> Tensor:
 
 
 def answer_counts(
-    keys: Tensor, starts: Tensor, counts: Tensor, relations: int, entities: Tensor, relation: Tensor
+    answered: Tensor, starts: Tensor, counts: Tensor, relations: int, entities: Tensor, relation: Tensor
 ) -> Tensor:
     found = counts.new_empty(entities.shape)
-    _count.over_rows(
-        len(found), LOOKUP_WORK * found.shape[1], relations, keys, starts, counts, entities, relation, found
-    )
+    _count.over_rows(len(found), LOOKUP_WORK * found.shape[1], answered, starts, counts, entities, relation, found)
     return found
 
 
@@ -97,8 +95,7 @@ def _count(
     task: int,
     thread: int,
     step: int,
-    relations: int,
-    keys: Array,
+    answered: Array,
     starts: Array,
     counts: Array,
     entities: Array,
@@ -107,10 +104,10 @@ def _count(
 ) -> None:
     for i in task_rows(task, step, entities.shape[0]):
         for j in range(entities.shape[1]):
-            entity = entities[i, j]
-            key, end = entity * relations + relation[i, j], starts[entity + 1]
-            place = first_at_least(keys, key, starts[entity], end)
-            found[i, j] = counts[place] if place < end and keys[place] == key else 0.0
+            entity, wanted = entities[i, j], relation[i, j]
+            end = starts[entity + 1]
+            place = first_at_least(answered, wanted, starts[entity], end)
+            found[i, j] = counts[place] if place < end and answered[place] == wanted else 0.0
 
 
 @Kernel

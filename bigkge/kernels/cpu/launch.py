@@ -33,8 +33,12 @@ CACHE_LINE = 16  # floats
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", **numba_internals.NO_REFERENCE_COUNTS}
 _INLINED: dict[str, Any] = {"forceinline": True, **numba_internals.NO_WRAPPERS, **_OPTIONS}
-_ELEMENTS = {torch.float32: types.float32, torch.int64: types.int64, torch.bool: types.boolean}
-_ELEMENTS[torch.int32] = types.int32  # for results only
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.int64: types.int64,
+    torch.int32: types.int32,
+    torch.bool: types.boolean,
+}
 _PARALLEL_WORK = 1 << 15  # elements; below this, waking the other threads costs more than it saves
 _ROWS_WORK = 1 << 13  # elements in one task of a row-by-row kernel
 

@@ -22,12 +22,12 @@ def known_mask(
 
 
 def answer_counts(
-    keys: Tensor, starts: Tensor, counts: Tensor, relations: int, entities: Tensor, relation: Tensor
+    answered: Tensor, starts: Tensor, counts: Tensor, relations: int, entities: Tensor, relation: Tensor
 ) -> Tensor:
     found, strides = counts.new_empty(entities.shape), (*entities.stride(), *relation.stride())
     cells = found.numel()
     # The two are often broadcast, so each is passed as the stretch of memory that it reads, with its strides.
-    arguments = keys, starts, counts, relations, _span(entities), _span(relation), *strides, found.shape[1], found
+    arguments = answered, starts, counts, _span(entities), _span(relation), *strides, found.shape[1], found
     launch(look_up, triton.cdiv(cells, TILE), *arguments, cells, COLUMNS=TILE)
     return found
 
@@ -61,10 +61,9 @@ def _search(keys, starts, entity, wanted, inside):
 
 @triton.jit
 def look_up(
-    keys,
+    answered,
     starts,
     counts,
-    relations,
     entities,
     relation,
     entities_down,
@@ -79,8 +78,8 @@ def look_up(
     cell = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     i, j, inside = cell // width, cell % width, cell < cells
     entity = tl.load(entities + i * entities_down + j * entities_across, inside, 0)
-    wanted = entity * relations + tl.load(relation + i * relation_down + j * relation_across, inside, 0)
-    place, is_there = _search(keys, starts, entity, wanted, inside)
+    wanted = tl.load(relation + i * relation_down + j * relation_across, inside, 0)
+    place, is_there = _search(answered, starts, entity, wanted, inside)
     tl.store(found + cell, tl.load(counts + place, is_there, 0.0), inside)
 
 

@@ -15,13 +15,18 @@ def known_mask(
 
 
 def answer_counts(
-    keys: Tensor, starts: Tensor, counts: Tensor, relations: int, entities: Tensor, relation: Tensor
+    answered: Tensor, starts: Tensor, counts: Tensor, relations: int, entities: Tensor, relation: Tensor
 ) -> Tensor:
-    wanted = entities * relations + relation
-    if not len(keys):
-        return counts.new_zeros(wanted.shape)
-    place = torch.searchsorted(keys, wanted).clamp_max_(len(keys) - 1)
-    return torch.where(keys[place] == wanted, counts[place], 0.0)
+    if not len(answered):
+        return counts.new_zeros(entities.shape)
+    # A binary search among each entity's entries, for the last whose relation is at most the wanted one.
+    place, end, last = starts[entities], starts[entities + 1], len(answered) - 1
+    for bit in reversed(range(relations.bit_length())):
+        further = place + (1 << bit)
+        place = torch.where((further < end) & (answered[further.clamp_max(last)] <= relation), further, place)
+    return torch.where(
+        (place < end) & (answered[place.clamp_max(last)] == relation), counts[place.clamp_max(last)], 0.0
+    )
 
 
 def own_answer_mask(answers: Tensor, negatives: Tensor) -> Tensor:
