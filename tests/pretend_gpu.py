@@ -24,7 +24,7 @@ NO_KERNEL |= {"view_as_real", "view_as_complex"}
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "repeat_interleave", "equal", "_unique2"}
 TAKE_HOST_INDICES = {"index", "_index_put_impl_"}
 FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor", "rand", "randn", "randint", "randperm")
-POINTERS = {torch.float32: "*fp32", torch.int64: "*i64", torch.bool: "*i1"}
+POINTERS = {torch.float32: "*fp32", torch.int64: "*i64", torch.int32: "*i32", torch.bool: "*i1"}
 HostGenerator = torch.Generator
 
 
@@ -128,7 +128,7 @@ def run_triton(kernel, *arguments, grid, warmup, **constants):
     # At a launch, Triton makes constants of None and of the whole number 1.
     fixed = constants | {name: v for name, v in named.items() if v is None or (isinstance(v, int) and v == 1)}
     kinds = {
-        name: POINTERS.get(getattr(v, "dtype", None), "i32" if isinstance(v, int) else "fp32")
+        name: POINTERS[v.dtype] if isinstance(v, torch.Tensor) else "i32" if isinstance(v, int) else "fp32"
         for name, v in named.items()
     }
     RECORD.triton_calls.add(json.dumps([kernel.fn.__module__, kernel.fn.__name__, kinds, fixed], sort_keys=True))

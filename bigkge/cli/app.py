@@ -47,6 +47,7 @@ class _ToStandardError(logging.Handler):
 def run_command(arguments: Sequence[str]) -> None:
     """Run one command line, with the package's log going to standard error."""
     logger, handler = logging.getLogger("bigkge"), _ToStandardError()
+    level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
@@ -55,3 +56,4 @@ def run_command(arguments: Sequence[str]) -> None:
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
+        logger.setLevel(level)

@@ -1,6 +1,7 @@
 """`bigkge doctor` on this machine."""
 
 import json
+import logging
 
 import pytest
 
@@ -26,6 +27,7 @@ def test_a_sound_machine_passes_with_a_measured_rate_and_nothing_is_left_behind(
     assert list(findings) == ["software", "machine", "GPU", "kernels", "rate", "folder"]
     assert findings["rate"]["triples_per_second"] > 0 and "torch 2." in findings["software"]["detail"]
     assert not list(tmp_path.iterdir())
+    assert logging.getLogger("bigkge").isEnabledFor(logging.WARNING)
 
 
 def test_a_wrong_kernel_and_a_bad_folder_are_both_named_and_the_rest_is_still_tried(command, tmp_path, monkeypatch):
