@@ -105,16 +105,13 @@ def extend(bench: Bench) -> None:
             splits["train"].filter(is_new["train"]), out
         )
         known = pq.read_table(out / "entities.parquet")["name"]  # it lacks those that only these test triples have
-        tested = splits["test"].filter(is_new["test"])
-        tested = tested.filter(pc.and_(pc.is_in(tested["head"], known), pc.is_in(tested["tail"], known)))
-        ours, theirs = (run.evaluate(triples=tested)["mrr"] for run in (bigkge.load(out), whole))
-        bench.record(
-            f"seed={seed}: MRR of added entities, share of a run that had them",
-            ours / theirs,
-            floor=0.85,
-            ours=ours,
-            theirs=theirs,
-        )
+        is_known = pc.and_(*(pc.is_in(splits["test"][end], known) for end in ("head", "tail")))
+        # New entities that scored too high would do well on their own triples, at the cost of all the others.
+        for name, rows, floor in (("added", is_new["test"], 0.85), ("other", pc.invert(is_new["test"]), 0.95)):
+            tested = splits["test"].filter(pc.and_(rows, is_known))
+            ours, theirs = (run.evaluate(triples=tested)["mrr"] for run in (bigkge.load(out), whole))
+            measure = f"seed={seed}: MRR of the {name} entities, share of a run that had them all"
+            bench.record(measure, ours / theirs, floor=floor, ours=ours, theirs=theirs)
 
 
 BENCHMARKS = (warm, extend)

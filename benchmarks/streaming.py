@@ -57,13 +57,16 @@ def out_of_core(bench: Bench) -> None:
 
 def half_storage(bench: Bench) -> None:
     """storage=bf16 against fp32 on FB15k-237, with a quarter resident, so that shards are rounded often."""
-    mrr, size = dict[str, float](), {}
+    mrr, size, with_relations = dict[str, float](), {}, {}
     for storage in ("fp32", "bf16"):
         settings = f"model.dim=128 train.epochs=8 eval.every=8 workers=0 shards=8 resident=2 storage={storage}"
         runs = [bench.train(bench.graph("fb15k-237"), f"{settings} seed={seed}", keep=True) for seed in SEEDS[:2]]
         mrr[storage] = mean(run.result["mrr"] for run in runs)
-        size[storage] = sum(file.stat().st_size for file in (runs[0].folder / "shards").iterdir())
-    bench.record("bf16 shards, share of the bytes", size["bf16"] / size["fp32"], ceiling=0.55)
+        size[storage], with_relations[storage] = (
+            sum(file.stat().st_size for file in (runs[0].folder / "shards").glob(stem)) for stem in ("entities-*", "*")
+        )
+    share = with_relations["bf16"] / with_relations["fp32"]
+    bench.record("bf16 shards, share of the bytes", size["bf16"] / size["fp32"], ceiling=0.55, with_relations=share)
     bench.record("MRR lost by bf16 shards", mrr["fp32"] - mrr["bf16"], ceiling=0.003, **mrr)
 
 

@@ -12,10 +12,10 @@ from bigkge.evidence.adjacency import direction_of
 from bigkge.evidence.candidates import Proposer
 from bigkge.evidence.fitting import Progress
 from bigkge.evidence.network import HELD_OUT_ONE_IN, Judge, fit, graph_inputs
-from bigkge.evidence.samples import sample_of_train, training_triples
 from bigkge.kernels.walks import COUNT, DEGREE
 from bigkge.models.registry import seeded
 from bigkge.storage.edges import HEAD, RELATION, TAIL
+from bigkge.storage.samples import sample_of_train, training_triples
 
 FITTED_TRIPLES = 30_000
 BATCH, STEPS = 512, 1500

@@ -17,7 +17,6 @@ from bigkge.evidence.fitting import BYTES_PER_QUERY, fit_weigher
 from bigkge.evidence.network import Weigher
 from bigkge.evidence.refiner import Refiner
 from bigkge.evidence.rules import Rules, longest_path
-from bigkge.evidence.samples import sample_of_train, sample_of_valid
 from bigkge.evidence.stored import FOLDER, Refinement, add_file, commit, read_refinement, state_digest
 from bigkge.evidence.walker import Walker
 from bigkge.hardware import free_memory, release_freed_memory
@@ -31,6 +30,7 @@ from bigkge.pipeline.stored_run import StoredRun
 from bigkge.storage.arrays import open_arrays, write_arrays
 from bigkge.storage.buckets import file_checksum
 from bigkge.storage.locking import locked
+from bigkge.storage.samples import sample_of_train, sample_of_valid
 
 FEWEST_TRIPLES, MOST_TRIPLES = 2000, 25_000  # of valid that are fitted to, where it has so many
 COST_SHARE = 0.3  # of training's scores, that finding their candidates may take

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,15 @@ from bigkge.models.base import OTHER, SIDES, Side
 from bigkge.storage.edges import Edges
 from bigkge.training.chunks import Shuffler
 from bigkge.training.indexing import placed
-from bigkge.training.sampling import DegreeSampler, Draw, NegativeSampler, RelationSampler, Runs, UniformSampler
+from bigkge.training.sampling import (
+    DegreeSampler,
+    Draw,
+    FavouringSampler,
+    NegativeSampler,
+    RelationSampler,
+    Runs,
+    UniformSampler,
+)
 from bigkge.training.settings import TrainSettings
 from bigkge.training.terms import GraphTerms
 from bigkge.training.visit import VisitEdges
@@ -45,7 +53,10 @@ class Batch:
 
 
 def sampler_for(settings: TrainSettings, edges: VisitEdges, side: Side) -> NegativeSampler:
-    """The sampler that the settings ask for."""
+    """The sampler that the settings and the visit ask for."""
+    if (flags := edges.is_favoured) is not None:
+        others = sampler_for(settings, replace(edges, is_favoured=None), side)
+        return FavouringSampler(others, flags.nonzero()[:, 0], flags, settings.negatives)
     if settings.by_degree:
         return DegreeSampler.of(edges.known[OTHER[side]].starts.diff(), settings.by_degree, settings.negatives)
     own = int(settings.by_relation * settings.negatives)

@@ -1,7 +1,12 @@
 """Fits new entities' vectors to their triples, with everything else held as it is.
 
 It is one visit, of the entities that those triples name and a sample of the others, trained many times over.
+
+Their own triples only ever raise the new entities, which would then crowd the old ones out of every answer. So each
+pass also has a sample of the old triples, weighted to stand for all, in which the new entities are negatives.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,6 +18,7 @@ from bigkge.models.base import SIDES
 from bigkge.models.registry import seeded
 from bigkge.storage.counts import Counts
 from bigkge.storage.edges import Edges
+from bigkge.storage.samples import sample_of_train
 from bigkge.storage.sharding import Sharding
 from bigkge.training.batches import Batches
 from bigkge.training.fused_step import quickest_step
@@ -28,7 +34,8 @@ from bigkge.training.terms import GraphTerms
 from bigkge.training.visit import VisitEdges
 
 SAMPLED_ENTITIES = 20_000  # that stand for all the others as negatives
-TRIPLES_IN_ALL, FEWEST_PASSES, MOST_PASSES = 60_000, 12, 40
+TRIPLES_IN_ALL, FEWEST_PASSES, MOST_PASSES = 60_000, 6, 40
+OLD_TRIPLES = 30_000  # in all the passes together
 
 
 def fit_new_entities(
@@ -37,13 +44,24 @@ def fit_new_entities(
     """`counts` and `terms` are those of the graph with the new entities. `edges`, by id, each have a new one."""
     sharding, first_new = counts.buckets.sharding, earlier.graph.sharding.entities
     random = np.random.default_rng([seed, first_new])
-    named = np.union1d(edges.head, edges.tail).astype(np.int64)
+    old = sample_of_train(counts.buckets, OLD_TRIPLES)
+    old = old[old[:, ::2].max(1) < first_new]
+    named = np.union1d(edges.triples[:, ::2], old[:, ::2]).astype(np.int64)
     sampled = random.choice(first_new, min(SAMPLED_ENTITIES, first_new), replace=False)
     ids = np.union1d(named, sampled)
     ids = ids[sharding.locate(ids)[0].argsort(kind="stable")]  # shard after shard, as a visit's are
-    visit = _visit(counts, settings, edges, ids, np.isin(ids, named), len(sampled) / first_new)
-
+    passes = min(max(TRIPLES_IN_ALL // len(edges), FEWEST_PASSES), MOST_PASSES)
     model, is_new = earlier.model(), torch.from_numpy(ids >= first_new)
+
+    can_favour = settings.loss == "softmax"  # the other losses have no correction for how a negative was drawn
+    old_in_a_pass = min(len(old), OLD_TRIPLES // passes)
+    stands_for = (counts.buckets.relation_counts[0].sum() - len(edges)) / max(old_in_a_pass, 1)
+    stands_for *= 1 if can_favour else len(ids) / sharding.entities
+    both = _joined(edges, old, stands_for * counts.buckets.mean_weight)
+    visit = _visit(counts, settings, both, ids, np.isin(ids, named), len(sampled) / first_new)
+    visit = replace(visit, is_favoured=is_new if can_favour else None)
+    own, others = visit.trained.table.split([len(edges), len(old)])
+
     if model.neighbours:  # context is made of the plain vectors, and those are what is fitted
         model.stage = model.stages[0]
     relations = RelationParameters(model, {}, "cpu")
@@ -54,7 +72,6 @@ def fit_new_entities(
     vectors, state = entities.parts(0)
     gather(earlier.graph.sharding, np.where(is_new, -1, ids), earlier.shard, vectors.numpy(), range(sharding.shards))
     state.copy_(OPTIMISER.with_frozen(torch.zeros(len(ids)), ~is_new))
-    passes = min(max(TRIPLES_IN_ALL // len(edges), FEWEST_PASSES), MOST_PASSES)
     settings = settings.model_copy(update={"by_degree": 0.0, "freeze": False})
     with seeded(seed, first_new), torch.enable_grad():
         vectors[is_new] = model.initialise(torch.empty(int(is_new.sum()), model.dim))
@@ -62,6 +79,9 @@ def fit_new_entities(
         reference = AutogradStep(model, settings, entities, visit.known, generator)
         step = reference if model.pooled else quickest_step(reference, relations, bf16=False)
         for done in range(passes):
+            visit = replace(
+                visit, trained=Edges(torch.cat([own, others.roll(done * old_in_a_pass, 0)[:old_in_a_pass]]))
+            )
             batches = ((batch, None) for batch in Batches(visit, settings, terms, model.by_relation, random, "cpu"))
             rate = settings.rate * (1 - done / passes) / model.rate_factor("entities")
             train_steps(batches, step, entities, relations, rate, 0.0, lambda loss: None)
@@ -71,6 +91,14 @@ def fit_new_entities(
         raise Diverged.now()
     earlier.graph.codec.round([vectors], (seed, first_new))
     return EntityValues(ids[order], vectors.numpy(), state.numpy())
+
+
+def _joined(edges: Edges[np.ndarray], old: np.ndarray, old_weight: float) -> Edges[np.ndarray]:
+    """The new edges, and then some old triples of one weight."""
+    weights = np.ones(len(edges)) if edges.weight is None else edges.weight
+    both = Edges.of(np.concatenate([edges.triples, old]), np.append(weights, np.full(len(old), old_weight)))
+    both.count[:] = np.append(edges.count, np.full(len(old), np.median(edges.count)))
+    return both
 
 
 def _visit(

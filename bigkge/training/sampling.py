@@ -1,5 +1,6 @@
 """Negative samplers. Each draws, from a visit's entities, the negatives that a chunk's triples share."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -150,6 +151,25 @@ class RelationSampler(NegativeSampler):
         uniform = parts[1].shape[1] / self.uniform.entities
         log_chances = (uniform - (1 - uniform) * log_missed.expm1_()).log_()
         return Draw(drawn, log_chances.masked_fill_(is_repeat, torch.inf), counts)
+
+
+@dataclass(frozen=True)
+class FavouringSampler(NegativeSampler):
+    """Another sampler's draw, and an even draw from a few entities that must be met often."""
+
+    others: NegativeSampler
+    favoured: Tensor  # (few,)
+    is_favoured: Tensor  # (entities,)
+    count: int
+
+    def draw(self, runs: Runs, generator: torch.Generator) -> Draw:
+        few, usual = len(self.favoured), self.others.draw(runs, generator)
+        drawn = self.favoured[UniformSampler(few, self.count).draw(runs, generator).entities]
+        even = torch.full(usual.entities.shape, math.log(usual.entities.shape[1] / len(self.is_favoured)))
+        log_chances = even if usual.log_chances is None else usual.log_chances
+        parts = torch.full(drawn.shape, math.log(drawn.shape[1] / few)), log_chances
+        parts[1].masked_fill_(self.is_favoured[usual.entities], torch.inf)  # only their own draw speaks for them
+        return Draw(torch.cat([drawn, usual.entities], dim=1), torch.cat(parts, dim=1))
 
 
 def _with_repeats_marked(drawn: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,6 +32,7 @@ class VisitEdges:
     mean_weight: float = 1.0  # of the graph's training triples
     hub_numbers: Tensor | None = None  # (hubs,)
     is_hub: Tensor | None = None  # (entities,)
+    is_favoured: Tensor | None = None  # (entities,) those that get a draw of their own, as negatives
 
     @staticmethod
     def none() -> "VisitEdges":

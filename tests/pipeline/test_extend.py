@@ -60,16 +60,22 @@ def test_new_entities_are_fitted_while_the_old_vectors_and_the_old_run_stay(trai
     assert metrics["mrr"] > 3 * metrics["chance"]["mrr"] and not metrics["triples_with_unseen_entity"]
 
 
-def test_new_entities_rank_their_other_triples_nearly_as_if_they_had_been_there(train, graph, earlier, added, tmp_path):
-    settings, tested = (
-        {"train.epochs": 15, "model.dim": 32, "eval.every": 0},
-        table_of(list(filter(is_new, triples_of(graph, "valid", "test")))),
-    )
+@pytest.mark.parametrize(
+    "more", [{"model.name": "complex"}, {"model.name": "pairre", "train.prior": False, "train.epochs": 120}], ids=str
+)
+def test_new_entities_rank_as_if_they_had_been_there_and_crowd_no_others_out(
+    train, graph, earlier, added, tmp_path, more
+):
+    def share_of_new(run):
+        queries = table_of([(head, relation, "?") for head, relation, _ in triples_of(earlier, "train")])
+        return np.isin(run.predict_table(queries, top=3)["tail"], list(NEW)).mean()
+
+    settings = {"train.epochs": 15, "model.dim": 32, "eval.every": 0} | more
     bigkge.load(train(settings, data=earlier)).extend(table_of(added), tmp_path / "new")
-    assert (
-        bigkge.load(tmp_path / "new").evaluate(triples=tested)["mrr"]
-        > 0.75 * bigkge.load(train(settings)).evaluate(triples=tested)["mrr"]
-    )
+    extended, whole = bigkge.load(tmp_path / "new"), bigkge.load(train(settings))
+    tested = table_of(list(filter(is_new, triples_of(graph, "valid", "test"))))
+    assert extended.evaluate(triples=tested)["mrr"] > 0.75 * whole.evaluate(triples=tested)["mrr"]
+    assert share_of_new(extended) < 1.8 * share_of_new(whole)
 
 
 @pytest.mark.parametrize("storage", ["fp32", "bf16"])

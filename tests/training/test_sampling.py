@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 from bigkge.inference.answer_counts import AnswerCounts
 from bigkge.kernels.dispatch import run_tuned
 from bigkge.storage.counts import ShardCounts
-from bigkge.training.sampling import DegreeSampler, RelationAnswers, RelationSampler, Runs, UniformSampler
+from bigkge.training.sampling import (
+    DegreeSampler,
+    FavouringSampler,
+    RelationAnswers,
+    RelationSampler,
+    Runs,
+    UniformSampler,
+)
 from tests.storage.bucketed import ENTITIES, bucket, count, random_splits
 
 DRAWS = 4000
@@ -50,6 +57,15 @@ def test_negatives_by_degree_come_as_often_as_their_stated_chance(degrees, negat
     drawn = draw(DegreeSampler.of(torch.tensor(degrees), 0.5, negatives))
     assert drawn.entities.shape == (DRAWS, min(negatives, len(degrees)))
     assert_as_often_as_stated(drawn, len(degrees))
+
+
+@pytest.mark.parametrize("others", [UniformSampler(40, 6), DegreeSampler.of(torch.arange(40), 0.5, 6)])
+@pytest.mark.parametrize("negatives", [2, 9])
+def test_favoured_negatives_and_the_others_come_as_often_as_their_stated_chance(others, negatives):
+    favoured = torch.tensor([0, 7, 8, 39])
+    assert_as_often_as_stated(
+        draw(FavouringSampler(others, favoured, torch.isin(torch.arange(40), favoured), negatives)), 40
+    )
 
 
 @pytest.mark.parametrize("relations", [(0,), (2, 2, 2, 0), (0, 1, 2)])

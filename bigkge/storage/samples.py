@@ -1,4 +1,4 @@
-"""The triples that the networks are fitted to. A sample depends on the triples, and not on how they are stored."""
+"""Samples of a run's triples. A sample depends on the triples, and not on how they are stored."""
 
 from collections.abc import Iterator
 
