@@ -61,7 +61,12 @@ def test_new_entities_are_fitted_while_the_old_vectors_and_the_old_run_stay(trai
 
 
 @pytest.mark.parametrize(
-    "more", [{"model.name": "complex"}, {"model.name": "pairre", "train.prior": False, "train.epochs": 120}], ids=str
+    "more",
+    [
+        {"model.name": "complex"},
+        pytest.param({"model.name": "pairre", "train.prior": False, "train.epochs": 120}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_new_entities_rank_as_if_they_had_been_there_and_crowd_no_others_out(
     train, graph, earlier, added, tmp_path, more
