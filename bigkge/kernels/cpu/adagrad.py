@@ -82,12 +82,17 @@ def _chain(
 
 
 @subroutine
-def _sum_chain(chains: Array, entry: int, width: int, sums: Array, thread: int) -> float:
-    """Add up a row's gradients in `sums[thread]`, and return the squared length of that."""
+def _sum_chain(chains: Array, entry: int, next_first: int, width: int, sums: Array, thread: int) -> float:
+    """Add up a row's gradients in `sums[thread]`, and return the squared length of that.
+
+    Each gradient is fetched while the one before it is added. After this row's comes `next_first`.
+    """
     first, squares = True, zeros(1, 1)
     while entry >= 0:
         gradient, squares = row_at(sums, chains[ADDRESS, entry], width), zeros(1, 1)
+        coming = row_at(sums, chains[ADDRESS, next_first if chains[NEXT, entry] < 0 else chains[NEXT, entry]], width)
         for k in range(0, width, LANES):
+            prefetch(coming, (k,))
             g = load(gradient, (k,))
             if not first:
                 g += load_packed(sums, (thread, k), 1)
@@ -118,7 +123,7 @@ def _update(
             prefetch(table, (coming, k))
         if rowwise and state[row, 0] < 0:
             continue
-        squared = _sum_chain(chains, chains[FIRST, i], width, sums, thread)
+        squared = _sum_chain(chains, chains[FIRST, i], chains[FIRST, min(i + 1, count - 1)], width, sums, thread)
         squares = zeros(1, 1)
         if rowwise:
             state[row, 0] += squared / width

@@ -134,6 +134,9 @@ class _BFloat16(ir.Type):
         return "bfloat"
 
 
+_HALVES = ir.VectorType(_BFloat16(), 2 * LANES)  # made once, since such types are equal only to themselves
+
+
 def _high_half(builder: Builder, bits: Value) -> Value:
     return builder.and_(bits, INTS([-1 << 16] * LANES))
 
@@ -145,8 +148,7 @@ def _as_pair(builder: Builder, x: Value, y: Value) -> Value:
 
 def _add_pair_products(builder: Builder, x: Value, y: Value, total: Value) -> Value:
     if HAS_PAIR_PRODUCTS:
-        halves = ir.VectorType(_BFloat16(), 2 * LANES)
-        factors = (builder.bitcast(each, halves) for each in (x, y))
+        factors = (builder.bitcast(each, _HALVES) for each in (x, y))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *factors)
     highs = (builder.bitcast(_high_half(builder, _bits(builder, each)), FLOATS) for each in (x, y))
     lows = (builder.bitcast(builder.shl(_bits(builder, each), INTS([16] * LANES)), FLOATS) for each in (x, y))
