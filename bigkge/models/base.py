@@ -89,7 +89,8 @@ class Model(nn.Module, ABC):
     stages: ClassVar[tuple[str, ...]] = ()  # named only by a model that trains in two
     first_stage_share: ClassVar[float] = 0.5
     search_ranges: ClassVar[dict[str, tuple[float, float]]] = {}  # of its own settings, for a sweep
-    has_quick_step: ClassVar[bool] = False  # true where larger batches pay, and a small graph gets twice the dimension
+    has_quick_step: ClassVar[bool] = False  # true where a small graph can afford twice the dimension
+    largest_cpu_batch: ClassVar[int] = 0  # with the prior, where larger batches than usual pay
     has_heavy_step: ClassVar[bool] = False  # true where a triple takes far more memory than a few vectors
     pooled: ClassVar[bool] = False  # true for a `PooledModel`, whose relations are networks that a pool holds
 

@@ -15,6 +15,7 @@ from bigkge.models.relations import Relations
 
 BILINEAR_DEFAULTS = {"loss": "softmax", "rate": 0.3, "relation_rate": 0.3, "n3": 0.04}
 BILINEAR_PRIOR_DEFAULTS = {"rate": 0.3, "relation_rate": 0.05, "n3": 0.04}
+BILINEAR_BATCH = 4096
 RELATION_MODULUS = 0.5
 
 
@@ -91,6 +92,7 @@ class DistMult(Model):
     Settings = DistMultSettings
     defaults: ClassVar[dict[str, Any]] = BILINEAR_DEFAULTS
     has_quick_step = True
+    largest_cpu_batch = BILINEAR_BATCH
 
     def __init__(self, settings: DistMultSettings, relations: Relations) -> None:
         super().__init__(settings, relations)
@@ -128,6 +130,7 @@ class ComplEx(Model):
     Settings = ComplExSettings
     defaults: ClassVar[dict[str, Any]] = BILINEAR_DEFAULTS
     has_quick_step = True
+    largest_cpu_batch = BILINEAR_BATCH
 
     def __init__(self, settings: ComplExSettings, relations: Relations) -> None:
         super().__init__(settings, relations)

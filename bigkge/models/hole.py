@@ -10,7 +10,7 @@ from torch.fft import irfft
 from bigkge import kernels
 from bigkge.kernels import rfft
 from bigkge.models.base import FusedForm, Model, ModelSettings, Query, Side
-from bigkge.models.baselines import BILINEAR_DEFAULTS, BILINEAR_PRIOR_DEFAULTS, fill_with_rotations
+from bigkge.models.baselines import BILINEAR_BATCH, BILINEAR_DEFAULTS, BILINEAR_PRIOR_DEFAULTS, fill_with_rotations
 from bigkge.models.pbg_parts import DYNAMIC_OPERATORS, AbstractDynamicOperator
 from bigkge.models.relations import Relations
 
@@ -58,6 +58,7 @@ class HolE(Model):
     Settings = HolESettings
     defaults: ClassVar[dict[str, Any]] = BILINEAR_DEFAULTS
     has_quick_step = True
+    largest_cpu_batch = BILINEAR_BATCH
     settings: HolESettings
 
     def __init__(self, settings: HolESettings, relations: Relations) -> None:

@@ -134,6 +134,7 @@ class TranSparse(TransE):
     }
     stages = ("transe", "transparse")
     has_heavy_step = True
+    largest_cpu_batch = 2048
 
     def __init__(self, settings: TranSparseSettings, relations: Relations) -> None:
         super().__init__(settings, relations)

@@ -16,7 +16,7 @@ FEWEST_STEPS = 32  # in an epoch, which smaller batches give a small graph
 SMALLEST_BATCH = 32
 # A GPU, or a quick step, is busy only with large batches. But a visit of too few steps learns less.
 FEWEST_LARGE_STEPS = 64
-QUICK_BATCH, GPU_BATCH = 4096, 32_768
+GPU_BATCH = 32_768
 RELATION_RATE_BY_BATCH = 0.2  # an exponent. Relations are in every step, so fewer steps slow them down the most.
 HEAVY_GPU_BATCH = 8192  # for a model with matrices, networks or context, whose step takes far more memory
 
@@ -129,7 +129,7 @@ def _batch_size(config: Config, graph: GraphSize) -> int:
     if config.device == "cuda":
         largest = GPU_BATCH if is_built_in and has_few_negatives and not model.has_heavy_step else HEAVY_GPU_BATCH
     else:
-        largest = QUICK_BATCH if is_built_in and has_few_negatives and model.has_quick_step and train.prior else size
+        largest = model.largest_cpu_batch if is_built_in and has_few_negatives and train.prior else size
     parts = max(config.workers or 1, config.shards // config.resident if config.shards and config.resident else 1)
     return max(size, min(largest, 2 ** (graph.triples // parts**2 // FEWEST_LARGE_STEPS).bit_length() // 2))
 

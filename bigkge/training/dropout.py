@@ -6,25 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-RESOLUTION = 1 << 24
+RESOLUTION = 1 << 16  # on the CPU a draw has 16 bits, so each word of the generator gives four
+DRAWS_PER_WORD = 4
 
 
 class ChunkDropout:
-    """On the CPU each chunk has its own seed, so that a result doesn't depend on which pool server gets the chunk.
-
-    The draws there are those of `torch.rand`, which numpy makes several times as fast.
-    """
+    """On the CPU each chunk has its own seed, so that a result doesn't depend on which pool server gets the chunk."""
 
     def __init__(self, device: str) -> None:
         self._generator = torch.Generator(device)
-        self._streams: list[np.random.RandomState] = []
+        self._streams: list[np.random.SFC64] = []
 
     def seeded(self, seeds: Sequence[int]) -> "ChunkDropout":
-        self._generator.manual_seed(seeds[0])
         if self._generator.device.type == "cpu":
-            self._streams += [np.random.RandomState() for _ in range(len(seeds) - len(self._streams))]
-            for stream, seed in zip(self._streams, seeds, strict=False):
-                stream.seed(seed % (1 << 32))
+            self._streams = [np.random.SFC64(seed) for seed in seeds]
+        else:
+            self._generator.manual_seed(seeds[0])
         return self
 
     def __call__(self, values: Tensor, share: float) -> Tensor:
@@ -34,8 +31,8 @@ class ChunkDropout:
         if not values.is_cpu:
             draws = torch.rand(values.shape, generator=self._generator, device=values.device)
             return values * draws.ge_(share).div_(1 - share)
-        factors, scale = np.empty(values.shape, np.float32), np.float32(1 / (1 - share))
-        for stream, own in zip(self._streams, factors, strict=False):
-            is_kept = stream.randint(RESOLUTION, size=own.shape, dtype=np.uint32) >= round(share * RESOLUTION)
-            np.multiply(is_kept, scale, out=own)
-        return values * torch.from_numpy(factors)
+        is_kept = np.empty((len(values), values[0].numel()), bool)
+        for stream, own in zip(self._streams, is_kept, strict=True):
+            words = stream.random_raw(len(own) // DRAWS_PER_WORD + 1)
+            np.greater_equal(words.view(np.uint16)[: len(own)], int(share * RESOLUTION), out=own)
+        return values * torch.from_numpy(is_kept.view(np.uint8)).view(values.shape).float().div_(1 - share)
