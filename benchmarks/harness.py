@@ -95,7 +95,7 @@ class Bench:
             parent, limit = Path(f"/sys/fs/cgroup/memory{own['memory']}"), "memory.limit_in_bytes"
         else:  # in version 2, a group with processes can have no limited groups below it
             parent, limit = Path(f"/sys/fs/cgroup{own['']}").parent, "memory.max"
-        self._cgroup = parent / f"bigkge-benchmark-{os.getpid()}"
+        self._cgroup = parent / f"bigkge-benchmark-{self.work.name}"
         self._cgroup.mkdir()
         try:
             (self._cgroup / limit).write_text(str(memory))
