@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Literal
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from bigkge.models.relations import Relations
 from bigkge.storage.arrays import ArrayFile, StoredFile, open_arrays
 from bigkge.storage.manifest import State
 from bigkge.storage.sharding import Sharding
-from bigkge.storage.shards import CODECS, STATE, VECTORS, ShardCodec, Storage
+from bigkge.storage.shards import CODECS, STATE, VECTORS, Optimiser, ShardCodec, Storage, state_shape
 
 HUBS = "hubs"  # their group in a state's file of relations
 PATCH = "patch"
@@ -42,10 +43,15 @@ class Graph:
     counts: StoredFile | None = None  # a run of format version 1 has none
     prior: PriorScale | None = None  # in a run that has one
     storage: Storage = "fp32"
+    optimiser: Optimiser = "row_adagrad"
 
     @property
     def codec(self) -> ShardCodec:
         return CODECS[self.storage]
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return state_shape(self.optimiser, self.settings.dim)
 
 
 @dataclass(frozen=True)
@@ -122,10 +128,8 @@ class Snapshot:
 
     def values_of(self, ids: np.ndarray) -> EntityValues:
         """Some entities' vectors and optimiser state."""
-        sharding = self.graph.sharding
-        values = EntityValues(
-            ids, np.empty((len(ids), self.graph.settings.dim), np.float32), np.empty(len(ids), np.float32)
-        )
+        sharding, shapes = self.graph.sharding, [(self.graph.settings.dim,), self.graph.state_shape]
+        values = EntityValues(ids, *(np.empty((len(ids), *shape), np.float32) for shape in shapes))
         for read, into in ((self.shard, values.vectors), (self.shard_state, values.state)):
             gather(sharding, ids, read, into, range(sharding.shards))
         return values
@@ -133,19 +137,21 @@ class Snapshot:
     def shard(self, shard: int) -> np.ndarray:
         """A shard's vectors, before the model embeds them."""
         with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
-            return self._completed(self.graph.codec.read_vectors(file), shard)
+            return self._completed(self.graph.codec.read_vectors(file), "vectors", shard)
 
     def shard_rows(self, shard: int, rows: slice) -> np.ndarray:
         """Some of a shard's vectors. Only the whole has a checksum, so read that first."""
         with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
-            return self._completed(self.graph.codec.read_rows(file, rows), shard, rows)
+            return self._completed(self.graph.codec.read_rows(file, rows), "vectors", shard, rows)
 
     def shard_state(self, shard: int) -> np.ndarray:
         """A shard's optimiser state."""
         with open_arrays(self.graph.folder, self.state.shards[shard]) as file:
-            return self._completed(self.graph.codec.read_state(file), shard)
+            return self._completed(self.graph.codec.read_state(file), "state", shard)
 
-    def _completed(self, values: np.ndarray, shard: int, rows: slice = slice(None)) -> np.ndarray:
+    def _completed(
+        self, values: np.ndarray, part: Literal["vectors", "state"], shard: int, rows: slice = slice(None)
+    ) -> np.ndarray:
         """Some rows of a shard's file, with the values that are stored apart."""
         if not (apart := self.patch or self.hubs):
             return values
@@ -154,7 +160,7 @@ class Snapshot:
             values = np.concatenate([values, np.zeros((len(wanted) - len(values), *values.shape[1:]), np.float32)])
         shards, own = self.graph.sharding.locate(apart.ids)
         here = (shards == shard) & (wanted.start <= own) & (own < wanted.stop)
-        values[own[here] - wanted.start] = (apart.vectors if values.ndim == 2 else apart.state)[here]
+        values[own[here] - wanted.start] = getattr(apart, part)[here]
         return values
 
 

@@ -120,6 +120,7 @@ class TranSparseSettings(TransESettings, TwoStageSettings):
     pattern: Literal["structured", "unstructured"] = "structured"
     min_sparsity: float = Field(0.7, ge=0, le=1)
     second_stage_rate: float = Field(0.3, gt=0)
+    matrix_rate: float = Field(1.0, gt=0)
 
 
 class TranSparse(TransE):
@@ -135,6 +136,7 @@ class TranSparse(TransE):
     stages = ("transe", "transparse")
     has_heavy_step = True
     largest_cpu_batch = 2048
+    settings: TranSparseSettings
 
     def __init__(self, settings: TranSparseSettings, relations: Relations) -> None:
         super().__init__(settings, relations)
@@ -202,6 +204,9 @@ class TranSparse(TransE):
     def relation_vectors(self, relation: Tensor) -> Tensor:
         matrices = (self.sparse_operator(role).matrices(relation).flatten(1) for role in self.sparse)
         return torch.cat([super().relation_vectors(relation), *matrices], dim=1)
+
+    def rate_factor(self, parameter: str) -> float:
+        return super().rate_factor(parameter) * (self.settings.matrix_rate if parameter.startswith("sparse") else 1)
 
     def max_norm(self, parameter: str) -> float | None:
         return None if parameter.startswith("sparse") else 1.0

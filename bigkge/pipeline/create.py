@@ -82,7 +82,17 @@ def create_run(
     (folder / COUNTS).put(working / COUNTS)
     _check_weights(buckets, weights)
     relations = relations_of(buckets.relation_counts, implies)
-    graph = Graph(folder, edges, sharding, relations, config.model, counts, config.train.prior_scale, config.storage)
+    graph = Graph(
+        folder,
+        edges,
+        sharding,
+        relations,
+        config.model,
+        counts,
+        config.train.prior_scale,
+        config.storage,
+        config.train.optimiser,
+    )
     resident = workload_of(config, buckets, workload.warm_bytes).choose(memory, sharding.shards, config.resident)[1]
     config = config.replace({"shards": sharding.shards, "resident": resident})
     del buckets, count

@@ -19,7 +19,15 @@ from bigkge.training.warm_start import FromRun, WarmStart
 log = logging.getLogger("bigkge")
 
 # What a grown run may set otherwise than the run it starts from: none of it changes what a parameter means.
-FREE_MODEL_KEYS = ("init_scale", "first_stage_epochs", "second_stage_rate", "neighbours", "dropout", "input_dropout")
+FREE_MODEL_KEYS = (
+    "init_scale",
+    "first_stage_epochs",
+    "second_stage_rate",
+    "matrix_rate",
+    "neighbours",
+    "dropout",
+    "input_dropout",
+)
 TRIPLES_AT_ONCE = 1 << 16
 VECTOR_FILE_BYTES = 150 * 10**6  # a batch of the file as text and as numbers, the names being matched, the sample
 VECTOR_ROW_BYTES = 12  # for each entity: its row's id, and two copies while repeats are looked for

@@ -97,6 +97,7 @@ def graph_of(manifest: Manifest, config: Config, folder: Location) -> Graph:
         manifest.counts,
         config.train.prior_scale,
         config.storage,
+        config.train.optimiser,
     )
 
 

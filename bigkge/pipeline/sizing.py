@@ -14,7 +14,7 @@ from bigkge.storage.bucketing import BYTES_PER_TRIPLE
 from bigkge.storage.counts import types_kept_apart
 from bigkge.storage.hubs import most_hubs
 from bigkge.storage.sharding import MAX_ENTITIES, MAX_SHARDS
-from bigkge.storage.shards import CODECS
+from bigkge.storage.shards import CODECS, state_shape
 from bigkge.training.known import MAX_KEY
 from bigkge.training.resident import fewest_slots
 from bigkge.training.schedule import group_count
@@ -93,7 +93,8 @@ class Workload:
     warm_bytes: int  # that the source of a warm start takes, or 0
     with_known: bool  # whether a visit indexes its known answers
     on_gpu: bool
-    stored_row_bytes: int  # of one entity in a shard's file
+    state_bytes: int  # of one entity's optimiser state
+    stored_value_bytes: int  # of one value of a vector in a shard's file
     hub: int = 0  # how many more triples the fullest shard is in than the mean one
 
     @staticmethod
@@ -116,7 +117,8 @@ class Workload:
             warm_bytes=warm_bytes,
             with_known=bool(config.train.mask or config.train.by_degree or model.neighbours),
             on_gpu=config.device == "cuda",
-            stored_row_bytes=CODECS[config.storage].row_bytes(config.model.dim),
+            state_bytes=FLOAT * math.prod(state_shape(config.train.optimiser, config.model.dim)),
+            stored_value_bytes=CODECS[config.storage].dtype.itemsize,
         )
 
     @property
@@ -126,7 +128,12 @@ class Workload:
 
     @property
     def _row_bytes(self) -> int:
-        return (self.dim + 1) * FLOAT
+        return self.dim * FLOAT + self.state_bytes
+
+    @property
+    def stored_row_bytes(self) -> int:
+        """The size of one entity in a shard's file."""
+        return self.dim * self.stored_value_bytes + self.state_bytes
 
     def _rows(self, shards: int) -> int:
         return math.ceil(self.entities / shards)

@@ -12,9 +12,15 @@ from bigkge.storage.arrays import ArrayFile
 
 VECTORS, STATE = "embeddings", "optimiser"
 Storage = Literal["fp32", "bf16"]
+Optimiser = Literal["row_adagrad", "adagrad"]
 
 LOWER_BITS = 16  # of a float32, that a bfloat16 lacks
 CPU_BLOCK_FLOATS, GPU_BLOCK_FLOATS = 1 << 17, 1 << 24  # that are rounded at once
+
+
+def state_shape(optimiser: Optimiser, dim: int) -> tuple[int, ...]:
+    """The shape of one entity's optimiser state: a single number, or one for each value of its vector."""
+    return (dim,) if optimiser == "adagrad" else ()
 
 
 class ShardCodec(ABC):
@@ -41,10 +47,6 @@ class ShardCodec(ABC):
     def read_rows(self, file: ArrayFile, rows: slice) -> np.ndarray:
         """Some of a shard's vectors. Only the whole has a checksum, so `read_vectors` first."""
         return self.decode(file.read_unchecked(VECTORS, rows))
-
-    def row_bytes(self, dim: int) -> int:
-        """The size of one entity in a file."""
-        return dim * self.dtype.itemsize + np.float32().nbytes
 
     def arrays(self, vectors: np.ndarray, state: np.ndarray) -> list[tuple[str, np.ndarray]]:
         """The named arrays of a shard's file."""

@@ -176,7 +176,8 @@ def quickest_step(reference: AutogradStep, relations: RelationParameters, bf16: 
         return reference
     if (form := model.fused_form) and wants_tuned_kernels():
         lacks_terms = form.family not in BILINEAR and (settings.n3 or settings.l2)
-        # Frozen entities must keep their bits, which a change of basis would not.
-        if not (lacks_terms or (form.family == "spectral" and (settings.l2 or settings.freeze))):
+        # A change of basis would not keep frozen entities' bits, nor the meaning of a state for each value.
+        needs_vectors = settings.l2 or settings.freeze or settings.optimiser == "adagrad"
+        if not (lacks_terms or (form.family == "spectral" and needs_vectors)):
             return FusedStep(reference, form, relations, bf16)
     return StackedStep(**vars(reference)) if model.stacks_sides else reference

@@ -36,8 +36,8 @@ class ShardMover:
         self._entities, self._codec, self._workspace = entities, codec, workspace
         self._written: dict[int, StoredFile] = {}
         self._stream = torch.cuda.Stream() if entities.state.is_cuda else None
-        rows, dim = entities.sharding.rows, entities.vectors.shape[1]
-        self._pinned = [torch.empty(shape, pin_memory=True) for shape in ((rows, dim), (rows,)) if self._stream]
+        shapes = [(entities.sharding.rows, *table.shape[1:]) for table in (entities.vectors, entities.state)]
+        self._pinned = [torch.empty(shape, pin_memory=True) for shape in shapes if self._stream]
 
     def make(self, moves: Iterable[Move], files: Sequence[StoredFile], link: Link | None) -> None:
         """`files` is every shard's newest file."""
@@ -82,7 +82,8 @@ class ShardMover:
             self._entities.sharding.size(swap.received.shard),
             self._codec.encode(np.empty(0, np.float32)).dtype,
         )
-        stored, state = np.empty((rows, self._entities.vectors.shape[1]), stored_type), np.empty(rows, np.float32)
+        stored = np.empty((rows, self._entities.vectors.shape[1]), stored_type)
+        state = np.empty((rows, *self._entities.state.shape[1:]), np.float32)
         self._swap(swap, link, sent, [torch.from_numpy(array.view(np.uint8)) for array in (stored, state)])
         on_host = self._on_host(swap.received.shard)
         self._codec.decode(stored, into=on_host[0].numpy())
@@ -95,8 +96,11 @@ class ShardMover:
             vectors, state = entities.parts(swap.sent.shard)
             sent = [(swap.sent.peer, vectors.to(self._codec.dtype)), (swap.sent.peer, state)]
         if swap.received:
-            shape = entities.sharding.size(swap.received.shard), entities.vectors.shape[1]
-            received = [entities.state.new_empty(shape, dtype=self._codec.dtype), entities.state.new_empty(shape[0])]
+            rows, new = entities.sharding.size(swap.received.shard), entities.state.new_empty
+            received = [
+                new(rows, entities.vectors.shape[1], dtype=self._codec.dtype),
+                new(rows, *entities.state.shape[1:]),
+            ]
         self._swap(swap, link, sent, received)
         if swap.received:
             for part, values in zip(entities.parts(swap.received.shard), received, strict=True):

@@ -24,7 +24,7 @@ from bigkge.training.batches import Batches
 from bigkge.training.fused_step import quickest_step
 from bigkge.training.known import KnownAnswers
 from bigkge.training.loop import train_steps
-from bigkge.training.optimisers import OPTIMISER
+from bigkge.training.optimisers import OPTIMISER, as_matrix
 from bigkge.training.parameters import Diverged, RelationParameters
 from bigkge.training.resident import ResidentShards
 from bigkge.training.sampling import RelationAnswers
@@ -66,12 +66,12 @@ def fit_new_entities(
         model.stage = model.stages[0]
     relations = RelationParameters(model, {}, "cpu")
     model.eval()
-    entities = ResidentShards(Sharding(len(ids), 1, 0), model.dim, 1, 0, "cpu")
+    entities = ResidentShards(Sharding(len(ids), 1, 0), model.dim, 1, 0, "cpu", earlier.graph.state_shape)
     entities.allocate(0)
     entities.begin_visit([0], len(ids), None)
     vectors, state = entities.parts(0)
     gather(earlier.graph.sharding, np.where(is_new, -1, ids), earlier.shard, vectors.numpy(), range(sharding.shards))
-    state.copy_(OPTIMISER.with_frozen(torch.zeros(len(ids)), ~is_new))
+    as_matrix(state).copy_(OPTIMISER.with_frozen(torch.zeros(len(ids), 1), ~is_new.unsqueeze(1)))
     settings = settings.model_copy(update={"by_degree": 0.0, "freeze": False})
     with seeded(seed, first_new), torch.enable_grad():
         vectors[is_new] = model.initialise(torch.empty(int(is_new.sum()), model.dim))

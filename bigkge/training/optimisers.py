@@ -10,6 +10,11 @@ from bigkge.kernels import adagrad_step
 from bigkge.kernels.reference.adagrad import EPSILON, Piece
 
 
+def as_matrix(state: Tensor) -> Tensor:
+    """A view of entities' state in which each has a row, also where that is a single number."""
+    return state.unsqueeze(1) if state.dim() == 1 else state
+
+
 class RowOptimiser(ABC):
     """Updates rows of a table. Its state has one number for each row, or for each element, and starts at 0.
 

@@ -13,7 +13,7 @@ from bigkge.inference.snapshot import EntityValues
 from bigkge.kernels.adagrad import gather_rows
 from bigkge.storage.sharding import Sharding
 from bigkge.training.merging import Replicated
-from bigkge.training.optimisers import OPTIMISER
+from bigkge.training.optimisers import OPTIMISER, as_matrix
 from bigkge.training.parameters import RowTable, take_gradients
 from bigkge.training.spectra import transform_rows
 
@@ -34,10 +34,12 @@ class Basis:
 class ResidentShards:
     """One table, of the hubs and then the slots. A visit's entities are found through `rows`, so nothing is moved."""
 
-    def __init__(self, sharding: Sharding, dim: int, slots: int, hubs: int, device: str) -> None:
+    def __init__(
+        self, sharding: Sharding, dim: int, slots: int, hubs: int, device: str, state_shape: tuple[int, ...] = ()
+    ) -> None:
         self.sharding, self.slots, self.hubs = sharding, slots, hubs
         self.vectors = RowTable.adopt(nn.Parameter(empty_table((hubs + slots * sharding.rows, dim), device)))
-        self.state = empty_table((len(self.vectors),), device)
+        self.state = empty_table((len(self.vectors), *state_shape), device)
         self.rows = torch.empty(0, dtype=torch.long)
         self.basis: Basis | None = None
         self.held: dict[int, int] = {}  # each shard's slot
@@ -60,7 +62,7 @@ class ResidentShards:
 
     def step(self, rate: float, max_norm: float | None) -> None:
         if pieces := take_gradients(self.vectors):
-            OPTIMISER.step(self.vectors.data, self.state.unsqueeze(1), pieces, rate, max_norm)
+            OPTIMISER.step(self.vectors.data, as_matrix(self.state), pieces, rate, max_norm)
 
     def begin_visit(self, shards: Iterable[int], entities: int, hub_numbers: Tensor | None) -> None:
         """Number a visit's entities: shard after shard, and then the hubs from outside them."""
@@ -109,7 +111,7 @@ class _ReplicatedHubs(Replicated):
 
     def __init__(self, entities: ResidentShards, max_norm: float | None) -> None:
         vectors, state = entities.hub_parts()
-        super().__init__(vectors, state.unsqueeze(1), max_norm, is_sparse=True)
+        super().__init__(vectors, as_matrix(state), max_norm, is_sparse=True)
         self._entities = weakref.proxy(entities)  # without a cycle, a table is freed as soon as it is dropped
 
     def read(self, rows: Tensor) -> Tensor:

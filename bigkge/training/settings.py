@@ -16,6 +16,7 @@ from bigkge.location.ownership import RUN
 from bigkge.models.base import Model, ModelSettings
 from bigkge.models.registry import model_class
 from bigkge.storage.hubs import most_hubs
+from bigkge.storage.shards import Optimiser
 
 WORKING = "working"
 MAX_RELATION_WEIGHT = 1e6
@@ -48,6 +49,7 @@ class TrainSettings(BaseModel):
     n3: float = Field(0.0, ge=0)
     l2: float = Field(0.0, ge=0)
     relation_prediction: float = Field(0.0, ge=0)
+    optimiser: Optimiser = "row_adagrad"
     rate: float = Field(0.1, gt=0)
     relation_rate: float = Field(0.1, gt=0)
     schedule: Literal["constant", "linear", "cosine", "plateau"] = "constant"

@@ -11,7 +11,7 @@ from torch import Tensor
 from bigkge.data.names import Names
 from bigkge.inference.snapshot import Snapshot, gather
 from bigkge.models.base import Model
-from bigkge.training.optimisers import OPTIMISER
+from bigkge.training.optimisers import OPTIMISER, as_matrix
 
 
 class WarmStart(ABC):
@@ -56,7 +56,13 @@ class FromRun(WarmStart):
     def fill_entities(self, ids: Sequence[np.ndarray], vectors: Tensor, state: Tensor) -> None:
         source = self.earlier_names.find(self.names.rows(np.concatenate(ids))["name"])
         sharding = self.earlier.graph.sharding
-        for read, into in ((self.earlier.shard, vectors), (self.earlier.shard_state, state)):
+
+        def read_state(shard: int) -> np.ndarray:
+            """In the new run's form. A row-wise state is the mean of what its values' own would be."""
+            theirs = as_matrix(torch.from_numpy(self.earlier.shard_state(shard)))
+            return (theirs.mean(1) if state.dim() == 1 else theirs).numpy()
+
+        for read, into in ((self.earlier.shard, vectors), (read_state, state)):
             gather(sharding, source, read, into.numpy(), range(sharding.shards))
         known = torch.from_numpy(source >= 0)
         state[known] = OPTIMISER.with_frozen(state[known], self.freeze)

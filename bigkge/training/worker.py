@@ -108,7 +108,7 @@ class Worker(Replica):
         step = max(1, resident // 2) if warm else 1  # each step of a warm start reads its whole source
         for shards in (mine[start : start + step] for start in range(0, len(mine), step)):
             sizes = [sharding.size(shard) for shard in shards]
-            vectors, state = torch.empty(sum(sizes), model.dim), torch.zeros(sum(sizes))
+            vectors, state = torch.empty(sum(sizes), model.dim), torch.zeros(sum(sizes), *self.job.graph.state_shape)
             for shard, part in zip(shards, vectors.split(sizes), strict=True):
                 with seeded(self.job.seed, shard, 1):
                     model.initialise(part)
@@ -140,7 +140,7 @@ class Worker(Replica):
         snapshot = Snapshot(graph, committed)
         hubs = (snapshot.hubs or snapshot.values_of(self._hubs.ids)) if self._hubs else None
         self.entities = ResidentShards(
-            graph.sharding, graph.settings.dim, slots, len(hubs.ids) if hubs else 0, self.device
+            graph.sharding, graph.settings.dim, slots, len(hubs.ids) if hubs else 0, self.device, graph.state_shape
         )
         self._mover = ShardMover(self.entities, graph.codec, self.workspace)
         for part, values in zip(self.entities.hub_parts(), (hubs.vectors, hubs.state), strict=True) if hubs else ():

@@ -126,7 +126,9 @@ def test_workers_changes_to_the_relations_are_summed_and_not_averaged(train, two
         assert count(train(settings)) == alone > 0
 
 
-@pytest.mark.parametrize("more", [{}, {"storage": "bf16", "model.name": "hole", "resident": 2}], ids=str)
+@pytest.mark.parametrize(
+    "more", [{"train.optimiser": "adagrad"}, {"storage": "bf16", "model.name": "hole", "resident": 2}], ids=str
+)
 def test_shards_pass_between_workers_that_hold_them_and_the_disk_sees_only_commits(
     train, two_workers, monkeypatch, more
 ):

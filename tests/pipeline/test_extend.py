@@ -83,12 +83,12 @@ def test_new_entities_rank_as_if_they_had_been_there_and_crowd_no_others_out(
     assert share_of_new(extended) < 1.8 * share_of_new(whole)
 
 
-@pytest.mark.parametrize("storage", ["fp32", "bf16"])
+@pytest.mark.parametrize(("storage", "optimiser"), [("fp32", "adagrad"), ("bf16", "row_adagrad")])
 def test_a_run_that_is_extended_twice_takes_every_command_and_trains_on(
-    train, earlier, added, tmp_path, command, storage
+    train, earlier, added, tmp_path, command, storage, optimiser
 ):
     first, new, old = (
-        train(data=earlier, shards=5, resident=2, storage=storage),
+        train({"train.optimiser": optimiser}, data=earlier, shards=5, resident=2, storage=storage),
         tmp_path / "new",
         triples_of(earlier, "train"),
     )

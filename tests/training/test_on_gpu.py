@@ -37,7 +37,7 @@ def test_frozen_parameters_pass_through_a_gpu_unchanged_and_rank_alike(train, gr
 
 
 def test_a_run_moves_between_devices_and_trains_in_bf16(train):
-    settings = {"model.name": "complex", "precision": "bf16", "shards": 4, "resident": 2}
+    settings = {"model.name": "complex", "precision": "bf16", "train.optimiser": "adagrad", "shards": 4, "resident": 2}
     folder = train(settings)
     train(settings | {"train.epochs": 4}, out=folder, device="cuda")
     losses = [record["loss"] for record in bigkge.load(train(settings | {"train.epochs": 6}, out=folder)).history]
