@@ -120,6 +120,8 @@ class Batches:
         entities, relation = [edges.tail.long(), edges.head.long()], edges.relation.long()
         runs = Runs.of(self._run_keys(relation), self._most_runs)
         draws = [sampler.draw(runs, self.generator) for sampler in self._samplers]
+        if self._settings.by_anchor:
+            draws = [self._with_anchors(draw, anchors) for draw, anchors in zip(draws, entities[::-1], strict=True)]
         by_side = [entities, self._weights(edges, relation, is_real.float()), [draw.entities for draw in draws]]
         negative = None
         if self._settings.prior or draws[0].log_chances is not None:
@@ -131,6 +133,17 @@ class Batches:
             yield Batch(
                 ids, own, weights, negatives, None if negative is None else Offsets(offsets[0], negative, offsets[1])
             )
+
+    def _with_anchors(self, draw: Draw, anchors: Tensor) -> Draw:
+        """An even draw, with some of each chunk's own anchors in place of its first negatives.
+
+        Under a relation near the identity, a query's anchor is its nearest rival, and an even draw seldom has it.
+        """
+        negatives = draw.entities.shape[1]
+        if draw.log_chances is not None or negatives >= self._visit.entities:
+            return draw
+        count = min(math.ceil(self._settings.by_anchor * negatives), anchors.shape[1])
+        return Draw(torch.cat([anchors[:, :count], draw.entities[:, count:]], dim=1))
 
     def _by_step(self, sides: list[Tensor]) -> list[Tensor]:
         """Both sides' values for a slab's chunks, as a contiguous tensor (2, chunks, …) for each step."""

@@ -35,6 +35,7 @@ class TrainSettings(BaseModel):
     negatives: int = Field(256, ge=1)
     by_degree: float = Field(0.0, ge=0, lt=1)
     by_relation: float = Field(0.0, ge=0, lt=1)
+    by_anchor: float = Field(0.0, ge=0, lt=1)
     prior: bool = False
     prior_weight: Annotated[float, Field(gt=0, le=100)] | Literal["auto"] = "auto"
     mask: bool = True

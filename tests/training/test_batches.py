@@ -53,6 +53,14 @@ def test_an_epochs_batches_hold_every_triple_once(tmp_path, shards, resident, on
     assert not one_relation or all((batch.relation == batch.relation[:, :1]).all() for batch, *_ in batches)
 
 
+def test_a_share_of_each_sides_negatives_are_the_chunks_own_anchors(tmp_path):
+    plain, anchored = (list(epoch(tmp_path / str(own), 1, 1, negatives=8, by_anchor=own)) for own in (0, 0.25))
+    for (even, *_), (batch, *_) in zip(plain, anchored, strict=True):
+        assert torch.equal(batch.negatives[HEAD, :, :2], batch.entities[TAIL, :, :2])
+        assert torch.equal(batch.negatives[TAIL, :, :2], batch.entities[HEAD, :, :2])
+        assert torch.equal(batch.negatives[..., 2:], even.negatives[..., 2:])
+
+
 @pytest.mark.parametrize(("side", "other"), [("tail", "head"), ("head", "tail")])
 def test_negatives_are_masked_exactly_where_they_form_a_training_triple(tmp_path, side, other):
     known = {triple if side == "tail" else triple[::-1] for triple in TRAIN}
