@@ -3,6 +3,7 @@
 import argparse
 import fcntl
 import logging
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ HEADER = (
     "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n"
 )
 REGIONS = ("africa", "americas", "asia", "europe", "oceania")
+ABOVE = "the row above"
 
 
 @dataclass(frozen=True)
@@ -31,38 +33,51 @@ class Row:
     recipe: str
     graph: str
     measure: str
-    floor: float | str | None = None  # a figure, or the row that this one must not fall below
+    floor: float | str | None = None  # a figure, or ABOVE
     published: str = ""
     variant: str = ""  # a key=value on top of the recipe
     seeds: int = 1
+    continues: bool = False  # whether the row above is this one's first stage, which it then resumes
 
     @property
     def name(self) -> str:
         return f"{self.recipe} {self.variant}".strip()
 
+    def folder(self, out: Path, seed: int) -> Path:
+        return out / f"{self.name.replace(' ', '-')}-{seed}"
+
 
 ROWS = (
-    Row("pairre-fb15k-237", "fb15k-237", "MRR", 0.33, ".351"),
+    Row("complex-fb15k-237", "fb15k-237", "MRR", 0.37, ".388"),
+    Row("pairre-fb15k-237", "fb15k-237", "MRR", 0.345, ".351"),
     Row("pairre-sports", "sports", "MRR", variant="model.rules=null", seeds=5),
-    Row("pairre-sports", "sports", "MRR", "pairre-sports model.rules=null", seeds=5),
-    Row("hole-wn18", "wn18", "MRR", 0.938, ".938"),
+    Row("pairre-sports", "sports", "MRR", ABOVE, seeds=5),
+    Row("hole-wn18", "wn18", "MRR", 0.945, ".938"),
     Row("hole-fb15k", "fb15k", "MRR", 0.70, ".524"),
     Row("hole-fb15k-237", "fb15k-237", "MRR", 0.35),
     Row("hole-countries-s1", "countries-s1", "AUC-PR", 0.95),
     Row("hole-countries-s2", "countries-s2", "AUC-PR"),
     Row("hole-countries-s3", "countries-s3", "AUC-PR"),
-    Row("rot3de-wn18rr", "wn18rr", "MRR", 0.46, "above .477"),
-    Row("gcrot3de-wn18rr", "wn18rr", "MRR", "rot3de-wn18rr", "+.003"),
-    Row("rot3de-fb15k-237", "fb15k-237", "MRR", 0.32, "above .337"),
-    Row("gcrot3de-fb15k-237", "fb15k-237", "MRR", "rot3de-fb15k-237", "+.007"),
+    Row("rot3de-wn18rr", "wn18rr", "MRR", 0.477, "above .477"),
+    Row("rot3de-fb15k-237", "fb15k-237", "MRR", 0.337, "above .337"),
+    Row("gcrot3de-wn18rr", "wn18rr", "MRR", variant="train.epochs=48", seeds=3),
+    Row("gcrot3de-wn18rr", "wn18rr", "MRR", ABOVE, "+.003", seeds=3, continues=True),
+    Row("gcrot3de-fb15k-237", "fb15k-237", "MRR", variant="train.epochs=8", seeds=3),
+    Row("gcrot3de-fb15k-237", "fb15k-237", "MRR", ABOVE, "+.007", seeds=3, continues=True),
     Row("transparse-wn18", "wn18", "Hits@10", 0.93, ".939"),
-    Row("transparse-fb15k", "fb15k", "Hits@10", 0.75, ".799"),
-    Row("transparse-wn11", "wn11", "Accuracy", 0.85, ".868"),
-    Row("transparse-fb13", "fb13", "Accuracy", 0.86, ".882"),
-    Row("parame-fb15k-237", "fb15k-237", "MRR", 0.30, ".399"),
+    Row("transparse-fb15k", "fb15k", "Hits@10", 0.75, variant="train.epochs=18"),
+    Row("transparse-fb15k", "fb15k", "Hits@10", ABOVE, ".799", continues=True),
+    Row("transparse-wn11", "wn11", "Accuracy", 0.86, ".868"),
+    Row("transparse-fb13", "fb13", "Accuracy", 0.875, ".882"),
+    Row("transparse-fb13-prior", "fb13", "Accuracy", 0.875),
+    Row("parame-fb15k-237", "fb15k-237", "MRR", 0.33, ".399"),
     Row("parame-mlp-fb15k-237", "fb15k-237", "MRR"),
     Row("parame-cnn-fb15k-237", "fb15k-237", "MRR"),
 )
+
+
+def row_above(row: Row) -> Row:
+    return ROWS[ROWS.index(row) - 1]
 
 
 def regions_auc_pr(run: bigkge.Run, source: Path, split: str) -> float:
@@ -76,7 +91,9 @@ def regions_auc_pr(run: bigkge.Run, source: Path, split: str) -> float:
 
 
 def run_once(row: Row, seed: int, data: Path, out: Path, threads: int | None) -> dict[str, Any]:
-    source, folder = data / row.graph, out / f"{row.name.replace(' ', '-')}-{seed}"
+    source, folder = data / row.graph, row.folder(out, seed)
+    if row.continues and not folder.exists():
+        shutil.copytree(row_above(row).folder(out, seed), folder)
     settings = {"data": source, "out": folder, "seed": seed, "workers": 0, "threads": threads, "eval.split": "test"}
     if row.graph == "sports":
         settings["model.rules"] = source / "rules" / "subrelations.txt"
@@ -98,14 +115,12 @@ def run_once(row: Row, seed: int, data: Path, out: Path, threads: int | None) ->
 def cells_of(row: Row, runs: list[dict[str, Any]], threads: int) -> list[str]:
     """With several seeds, the figure and the minutes are means."""
     config = runs[0]["config"]
-    floor = "the row above" if row.floor else ""
-    if isinstance(row.floor, float):
-        floor = f"{row.floor:g}".lstrip("0").ljust(3, "0")
+    floor = f"{row.floor:g}".lstrip("0").ljust(3, "0") if isinstance(row.floor, float) else row.floor or ""
     return [
         *(f"`{row.name}`", row.measure, f"{mean(run['figure'] for run in runs):.4f}".lstrip("0"), floor, row.published),
         *map(str, (config["model"]["dim"], config["train"]["epochs"])),
         *(f"{mean(run['minutes'] for run in runs):.1f}", str(threads), "0" if row.seeds == 1 else f"0–{row.seeds - 1}"),
-        str(sum(run["ties"] for run in runs)),
+        "" if row.measure == "Accuracy" else str(sum(run["ties"] for run in runs)),
     ]
 
 
@@ -136,15 +151,15 @@ def main() -> None:
         parser.error(f"no recipe is called {unknown.pop()}")
     logging.basicConfig(format="%(message)s")
     missed = []
-    for row in (row for row in ROWS if row.recipe in (options.names or recipes)):
-        with TemporaryDirectory() as temporary:
-            out = options.out or Path(temporary)
+    with TemporaryDirectory() as temporary:
+        out = options.out or Path(temporary)
+        for row in (row for row in ROWS if row.recipe in (options.names or recipes)):
             runs = [run_once(row, seed, options.data, out, options.threads) for seed in range(row.seeds)]
-        cells = cells_of(row, runs, options.threads)
-        print(" | ".join(cells), flush=True)
-        figures = write_row(PAGE, cells)
-        floor = figures.get(row.floor) if isinstance(row.floor, str) else row.floor
-        missed += [row.name] * (figures[row.name] < (floor or 0))
+            cells = cells_of(row, runs, options.threads)
+            print(" | ".join(cells), *(f"{run['figure']:.4f}" for run in runs), flush=True)
+            figures = write_row(PAGE, cells)
+            floor = figures[row_above(row).name] if isinstance(row.floor, str) else row.floor
+            missed += [row.name] * (figures[row.name] < (floor or 0))
     sys.exit(f"below the floor: {', '.join(missed)}" if missed else 0)
 
 

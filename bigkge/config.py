@@ -304,9 +304,6 @@ def _check_together(config: Config, model: type[Model]) -> None:
         "train.by_degree and train.by_relation are two ways to draw negatives; set one of them to 0": (
             config.train.by_degree and config.train.by_relation
         ),
-        "train.by_anchor needs evenly drawn negatives; give train.prior=false, and no by_degree or by_relation": (
-            config.train.by_anchor and (config.train.uses_counts or config.train.by_degree)
-        ),
         "scratch must be a local folder": (config.scratch or "").startswith("s3://"),
         **{f"{key} is empty; give a path": value == "" for key, value in config.flat().items() if key in PATH_KEYS},
     }

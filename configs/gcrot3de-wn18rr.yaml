@@ -1,18 +1,21 @@
-# GCRot3DE on WN18RR: Rot3DE's settings, with context from the first epoch. Most entities have only a few neighbours.
+# GCRot3DE on WN18RR: a small Rot3DE, then one epoch with context. Most entities have only a few neighbours.
 data: data/wn18rr
 model:
   name: gcrot3de
-  dim: 480
+  dim: 240
   residual: 0.75
-  first_stage_epochs: 0
-  second_stage_rate: 1
+  first_stage_epochs: 48
+  second_stage_rate: 0.1
 train:
   prior: false
-  epochs: 24
+  epochs: 49
+  negatives: 64
+  chunk_size: 64
+  by_anchor: 0.1
   weights: none
-  margin: 4
+  margin: 3
   temperature: 3
-  rate: 0.06
+  rate: 0.085
   schedule: linear
 eval:
-  every: 8
+  every: 49

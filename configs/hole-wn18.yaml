@@ -2,13 +2,16 @@
 data: data/wn18
 model:
   name: hole
-  dim: 200
+  dim: 400
 train:
   prior: false
-  epochs: 15
+  epochs: 20
   negatives: 1024
+  by_anchor: 0.05
   chunk_size: 1024
   rate: 0.3
   relation_rate: 0.3
   n3: 0.02
   schedule: linear
+eval:
+  every: 10

@@ -5,12 +5,13 @@ model:
   dim: 1024
 train:
   prior: false
+  optimiser: adagrad
   epochs: 16
   weights: none
-  margin: 5
-  temperature: 2.5
-  rate: 0.03
-  relation_rate: 0.012
+  margin: 4
+  temperature: 3
+  rate: 0.04
+  relation_rate: 0.015
   schedule: linear
 eval:
   every: 8

@@ -5,13 +5,15 @@ model:
   dim: 128
   network: gate
   hidden: 128
-  dropout: 0.2
-  input_dropout: 0.15
+  dropout: 0.3
+  input_dropout: 0.25
 train:
   prior: false
-  epochs: 30
+  optimiser: adagrad
+  epochs: 60
   negatives: 512
-  rate: 0.35
+  rate: 0.3
+  relation_rate: 0.012
   schedule: linear
 eval:
-  every: 5
+  every: 10

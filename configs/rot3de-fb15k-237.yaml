@@ -2,14 +2,14 @@
 data: data/fb15k-237
 model:
   name: rot3de
-  dim: 288
+  dim: 768
 train:
   prior: false
-  epochs: 12
+  epochs: 14
   weights: none
   margin: 4
   temperature: 3
-  rate: 0.028
+  rate: 0.011
   schedule: linear
 eval:
-  every: 6
+  every: 7

@@ -5,11 +5,14 @@ model:
   dim: 480
 train:
   prior: false
-  epochs: 24
+  epochs: 60
+  negatives: 128
+  chunk_size: 128
+  by_anchor: 0.15
   weights: none
-  margin: 4
+  margin: 3
   temperature: 3
-  rate: 0.06
+  rate: 0.05
   schedule: linear
 eval:
-  every: 8
+  every: 30

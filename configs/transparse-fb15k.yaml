@@ -4,7 +4,8 @@ model:
   name: transparse
   dim: 200
   first_stage_epochs: 18
-  second_stage_rate: 0.3
+  second_stage_rate: 0.03
+  matrix_rate: 3
 train:
   prior: false
   epochs: 20
@@ -14,5 +15,5 @@ train:
   weights: none
   schedule: linear
 eval:
-  every: 6
+  every: 20
   sample: 1000

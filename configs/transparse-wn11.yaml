@@ -3,11 +3,12 @@ data: data/wn11
 model:
   name: transparse
   dim: 50
-  first_stage_epochs: 50
+  first_stage_epochs: 300
   second_stage_rate: 0.03
+  matrix_rate: 0.3
 train:
   prior: false
-  epochs: 55
+  epochs: 310
   loss: margin
   margin: 8
   negatives: 16
@@ -16,4 +17,5 @@ train:
   relation_rate: 0.1
   schedule: linear
 eval:
-  every: 55
+  every: 310
+  final: 1000

@@ -130,7 +130,6 @@ def test_every_bundled_config_is_valid_and_found_by_name_from_any_folder(tmp_pat
         ("train.prior=maybe", "train.prior=maybe"),
         ("train.by_relation=0.5 train.loss=bce", "train.by_relation needs"),
         ("train.by_relation=0.5 train.by_degree=0.5", "set one of them to 0"),
-        ("train.by_anchor=0.1", "train.by_anchor needs evenly drawn negatives"),
         ("eval.final=half", "eval.final=half is not possible: .*integer.*'auto' or 'full'"),
         ("eval.final=0", "eval.final=0"),
         ("shards=4 resident=5", "resident=5 is more than shards=4"),

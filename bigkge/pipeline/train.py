@@ -13,6 +13,7 @@ from bigkge.errors import BigKGEError, UserError
 from bigkge.location import Location
 from bigkge.pipeline.create import check_unchanged
 from bigkge.pipeline.init import starts_from_vectors
+from bigkge.pipeline.revised_recipes import without_revised_recipe
 from bigkge.pipeline.run_folder import (
     owning_run,
     read_metrics,
@@ -105,6 +106,8 @@ def _train_owned(
     if (folder / MANIFEST).exists():
         manifest = read_manifest(folder)
         stored = stored_config(manifest, folder)
+        if manifest.counts is None:  # it began in format version 1
+            overrides = without_revised_recipe(overrides)
         config = resumed(stored, overrides, folder)
         manifest = check_unchanged(manifest, stored, config, overrides, folder)
         if "resident" not in overrides and (config.memory, config.workers) != (stored.memory, stored.workers):

@@ -120,7 +120,7 @@ class Batches:
         entities, relation = [edges.tail.long(), edges.head.long()], edges.relation.long()
         runs = Runs.of(self._run_keys(relation), self._most_runs)
         draws = [sampler.draw(runs, self.generator) for sampler in self._samplers]
-        if self._settings.by_anchor:
+        if self._settings.by_anchor and not self._settings.prior:
             draws = [self._with_anchors(draw, anchors) for draw, anchors in zip(draws, entities[::-1], strict=True)]
         by_side = [entities, self._weights(edges, relation, is_real.float()), [draw.entities for draw in draws]]
         negative = None

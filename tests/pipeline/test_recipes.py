@@ -5,7 +5,7 @@ import pytest
 
 import bigkge
 from benchmarks import recipes
-from bigkge.config import parse, read_config
+from bigkge.config import parse, read_arguments
 
 
 def test_a_row_goes_in_its_place_and_replaces_its_older_self(tmp_path):
@@ -22,7 +22,7 @@ def test_the_published_table_describes_the_shipped_recipes():
     table = recipes.PAGE.read_text(encoding="utf-8").split(recipes.HEADER)[1].split("\n\n")[0]
     for line in table.splitlines():
         cells = [cell.strip(" `") for cell in line.split("|")[1:]]
-        config = parse(read_config(cells[0].split()[0]))
+        config = parse(read_arguments(cells[0].split()))
         assert [config.model.dim, config.train.epochs] == [int(cells[5]), int(cells[6])], line
 
 
