@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The install compiles nothing, so without cached bytecode every process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-gpu test-cluster peers
+.PHONY: install demo test lint test-quick test-slow test-gpu test-cluster peers
 
 install: $(INSTALLED)
 
@@ -20,10 +20,15 @@ demo: $(INSTALLED)
 	$(BIN)/bigkge train configs/demo.yaml out=runs/demo
 
 test: $(INSTALLED)
+	$(MAKE) --jobs 2 lint test-quick
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+test-quick: $(INSTALLED)
 	$(PYTEST) -m 'not slow'
 
 test-slow: $(INSTALLED)

@@ -39,6 +39,7 @@ def test_help_has_an_example_whose_options_exist(command, name):
     assert all(option in text[example.end() :] for option in re.findall(r"--[a-z-]+", example[1]))
 
 
+@pytest.mark.slow
 def test_three_commands_lead_from_a_file_to_predictions(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("BIGKGE_RUNS", raising=False)
