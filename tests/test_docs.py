@@ -71,6 +71,7 @@ def test_the_tutorial_finds_the_missing_links(shell):
 
 
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.slow
 def test_the_example_model_learns_here_and_on_ray_workers(shell):
     (_, code), (_, commands) = blocks("own-model.md")
     save(code)

@@ -19,6 +19,7 @@ def small_sample(monkeypatch):
     dispatch.passes_check.cache_clear()
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_with_a_measured_rate_and_nothing_is_left_behind(command, tmp_path):
     outcome = command("doctor", "--out", tmp_path / "runs", "--json")
     result = json.loads(outcome.out)

@@ -140,6 +140,7 @@ def test_whichever_read_fails_the_run_is_not_called_damaged(front, place, tiny):
     assert number >= 10
 
 
+@pytest.mark.slow
 def test_whichever_write_fails_a_replaced_dataset_is_the_old_or_the_new(front, place):
     def generate(seed):
         sizes = {"entities": 20, "triples": 80, "relations": 2}

@@ -82,6 +82,7 @@ def test_a_run_killed_at_random_moments_ends_as_one_left_alone(train, graph, tmp
     assert {path.name for path in (tmp_path / "run").iterdir()} == {path.name for path in alone.iterdir()}
 
 
+@pytest.mark.slow
 def test_a_fault_at_any_write_of_a_commit_leaves_a_whole_run_that_resumes(train, monkeypatch):
     settings = SHARDED | {"shards": 2, "commit_minutes": 5}
     start, alone = (train(settings | {"train.epochs": epochs}) for epochs in (1, 2))
