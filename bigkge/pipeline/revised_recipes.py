@@ -18,6 +18,7 @@ def without_revised_recipe(overrides: Overrides) -> Overrides:
     for name in (name for name in REVISED if name.split("-")[0] == overrides.get("model.name")):
         recipe = {key: value for key, value in read_config(name).items() if key not in IDENTIFYING}
         on_top = {key for key in recipe if overrides.get(key) != recipe[key]}
+        # The recipe was given if all its keys are there, and most have its values.
         if recipe.keys() <= overrides.keys() and len(on_top) < len(recipe) / 2:
             log.info("The recipe %s has changed since this run began. The run keeps its own settings.", name)
             return {key: value for key, value in overrides.items() if key not in recipe or key in on_top}
