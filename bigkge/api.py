@@ -101,7 +101,7 @@ def train(
 
 
 def tune(config: Place | Mapping[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
-    """Run or resume a sweep. Gives the winner's metrics, with `best`, `settings`, `valid_mrr`, `trials` and `out`."""
+    """Run or resume a sweep. Gives the winner's metrics, with its number, its settings and a row for each trial."""
     from bigkge.cluster.connection import kept_random_states
 
     with kept_random_states():  # Ray Tune draws from them even as it is imported

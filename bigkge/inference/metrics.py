@@ -12,6 +12,7 @@ from bigkge.models.relations import CATEGORIES, Relations
 
 HITS = (1, 3, 10)
 MEASURES = ("mrr", "mean_rank", *(f"hits@{k}" for k in HITS), "popularity_mrr")
+METRIC_NAMES = {"mrr": "MRR", "accuracy": "accuracy"} | {f"hits@{k}": f"Hits@{k}" for k in HITS}
 # What else is summed. A triple's two ranks are not independent, so the interval takes the triple as its unit, and
 # needs the sums of y², y·n and n², where a triple has n queries whose reciprocal ranks add up to y.
 SUMS = ("queries", "tied", *MEASURES, "yy", "yn", "nn")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from bigkge.config import flatten
 from bigkge.errors import BigKGEError, UserError
@@ -13,6 +13,7 @@ from bigkge.evidence.refiner import Refiner
 from bigkge.evidence.stored import MARKER, read_refinement
 from bigkge.inference.answers import answer, plain_answers
 from bigkge.inference.filters import Filter
+from bigkge.inference.metrics import METRIC_NAMES
 from bigkge.inference.scorer import KEPT_BYTES
 from bigkge.location import Location
 from bigkge.location.outputs import check_file, new_file
@@ -37,7 +38,7 @@ SPARE_QUERIES = 100  # to fill up from, where there are fewer relations than que
 class _Trial(BaseModel):
     trial: int
     status: str
-    valid_mrr: float | None = None
+    valid_metric: float | None = Field(None, validation_alias=AliasChoices("valid_metric", "valid_mrr"))
     epochs: int | None = None
     seconds: float | None = None
     settings: dict[str, Any] = {}
@@ -45,6 +46,7 @@ class _Trial(BaseModel):
 
 class _Sweep(BaseModel):
     format_version: int = SWEEP_VERSION
+    metric: str = "mrr"
     best: int | None = None
     trials: list[_Trial] = []
 
@@ -83,6 +85,7 @@ def write_report(run: Place | Run, out: Place | None, overwrite: bool, data: Pla
         why_not_refined=why_plain,
         trials=[trial.model_dump() for trial in sweep.trials],
         best_trial=sweep.best,
+        trial_metric=METRIC_NAMES.get(sweep.metric, sweep.metric),
     )
     with new_file(target, overwrite) as path:
         path.write_text(render(contents), encoding="utf-8")

@@ -48,6 +48,7 @@ class Contents:
     why_not_refined: str = ""
     trials: Sequence[dict[str, Any]] = ()
     best_trial: Any = None
+    trial_metric: str = "MRR"
 
 
 def render(contents: Contents) -> str:
@@ -60,7 +61,7 @@ def render(contents: Contents) -> str:
         loss_curve=_curve(contents.history, "loss"),
         validation_curve=_curve(contents.history, "valid_mrr"),
         relations=sorted(by_relation.items(), key=lambda item: -item[1]["queries"]),
-        ranked_trials=sorted(contents.trials, key=lambda trial: -(trial["valid_mrr"] or 0)),
+        ranked_trials=sorted(contents.trials, key=lambda trial: -(trial["valid_metric"] or 0)),
         tuned=list(dict.fromkeys(key for trial in contents.trials for key in trial["settings"])),
         advice=advice(contents.metrics or {}),
         sections=_sections(contents.settings),

@@ -65,7 +65,7 @@ def _ask(space: Space, trials: list[Trial], sampler: optuna.samplers.BaseSampler
             optuna.create_trial(
                 params={MODEL: model} | {f"{model} {key}": trial.settings[key] for key in ranges},
                 distributions={MODEL: models} | {f"{model} {key}": values for key, values in ranges.items()},
-                value=0.0 if trial.status == "failed" else trial.valid_mrr,
+                value=0.0 if trial.status == "failed" else trial.valid_metric,
             )
         )
     asked = study.ask({MODEL: models})
@@ -90,7 +90,7 @@ class Search(tune.search.Searcher):
     def __init__(
         self, state: SweepState, new: Callable[[], Overrides], spec: Callable[[Trial], TrialSpec], trials: int
     ) -> None:
-        super().__init__(metric="mrr", mode="max")
+        super().__init__(metric="valid_metric", mode="max")
         self._state, self._new, self._spec, self._trials = state, new, spec, trials
         self._waiting = [trial for trial in state.trials if trial.status == "running"]
 
@@ -108,6 +108,13 @@ class Search(tune.search.Searcher):
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """Nothing to do: `Recorder` has put the result in the state, where `propose` finds it."""
+
+
+def kept_figures(record: Trial, validation: dict[str, Any]) -> tuple[float, float]:
+    """A trial's valid MRR and metric after one more validation. They are of its best state by MRR, which it keeps."""
+    if record.valid_mrr is None or record.valid_metric is None or validation["valid_mrr"] > record.valid_mrr:
+        return validation["valid_mrr"], validation["valid_metric"]
+    return record.valid_mrr, record.valid_metric
 
 
 class EpochShareASHA(ASHAScheduler):
@@ -137,7 +144,7 @@ class EpochShareASHA(ASHAScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         record = self._state.trials[trial.config["spec"].number]
-        decision = self._judge(trial, result["progress"], max(result["mrr"], record.valid_mrr or 0.0))
+        decision = self._judge(trial, result["progress"], kept_figures(record, result)[1])
         return self.CONTINUE if record.trial < self._spared else decision
 
 
@@ -163,16 +170,18 @@ class Recorder(tune.Callback):
         if "fatal" in result:
             self.problem = result["fatal"]
         elif "status" in result:
-            record.status, record.valid_mrr, record.error = result["status"], result.get("mrr"), result.get("cause")
+            record.status, record.error = result["status"], result.get("cause")
+            record.valid_mrr, record.valid_metric = result.get("valid_mrr"), result.get("valid_metric")
         else:
-            record.valid_mrr = best = max(result["mrr"], record.valid_mrr or 0.0)
-            record.curve.append((result["progress"], best))
+            record.valid_mrr, record.valid_metric = kept_figures(record, result)
+            record.curve.append((result["progress"], record.valid_metric))
             record.status = "stopped" if result["done"] else "running"
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         record = self._state.trials[trial.config["spec"].number]
         if record.status == "running":
-            record.status, record.valid_mrr, record.error = "failed", None, "its process died, on every try"
+            record.status, record.error = "failed", "its process died, on every try"
+            record.valid_mrr = record.valid_metric = None
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         if (now := self._state.model_dump()) != self._saved:

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -20,6 +20,7 @@ SPACE = "tune.space"
 MODEL = "model.name"
 COMMON_TO_TRIALS = ("data", "out", "scratch", "eval.")
 
+Metric = Literal["mrr", "hits@1", "hits@3", "hits@10", "accuracy"]
 Ranges = dict[str, BaseDistribution]  # by config key
 
 
@@ -29,6 +30,7 @@ class TuneSettings(BaseModel):
     model_config = ModelSettings.model_config
 
     trials: int = Field(16, ge=1)
+    metric: Metric = "mrr"
     parallel: int | None = Field(None, ge=1)
     grace: float = Field(0.25, ge=0.01, le=1)
 

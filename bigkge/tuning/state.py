@@ -4,7 +4,7 @@ import json
 from typing import Any, Literal
 
 import pyarrow as pa
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from bigkge.config import Overrides
 from bigkge.data.output import write_local_file
@@ -13,6 +13,7 @@ from bigkge.location import Location, ownership
 from bigkge.pipeline.run_folder import CONFIG, METRICS
 from bigkge.storage.arrays import DamagedFile
 from bigkge.storage.manifest import HISTORY
+from bigkge.tuning.space import Metric
 
 SWEEP = ownership.SWEEP.marker
 TABLE = "trials.csv"
@@ -25,11 +26,17 @@ class Trial(BaseModel):
     trial: int
     status: Literal["running", "finished", "stopped", "failed"] = "running"
     valid_mrr: float | None = None
+    valid_metric: float | None = None  # what it is judged by: the sweep's metric, of the state that has that MRR
     epochs: int = 0
     seconds: float = 0.0
     settings: Overrides
-    curve: list[tuple[float, float]] = []  # at each validation: the share of its epochs done, and its best MRR so far
+    curve: list[tuple[float, float]] = []  # at each validation: the share of its epochs done, and its valid_metric then
     error: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _judged_by_mrr_in_version_1(cls, fields: Any) -> Any:
+        return {"valid_metric": fields.get("valid_mrr")} | fields if isinstance(fields, dict) else fields
 
     def folder(self, sweep: Location) -> Location:
         """The trial's run. It lies beside `best`, so that a run's relative paths hold in both."""
@@ -40,6 +47,7 @@ class SweepState(BaseModel):
     """The content of `sweep.json`."""
 
     format_version: int = FORMAT_VERSION
+    metric: Metric = "mrr"
     best: int | None = None
     tested: int | None = None  # the trial whose run is in `best`
     fingerprint: str
@@ -67,14 +75,15 @@ class SweepState(BaseModel):
     def leader(self) -> Trial | None:
         """The best finished trial; or, if those that went on all failed, the best that was stopped."""
         scored = [trial for trial in self.trials if trial.status in ("finished", "stopped")]
-        return max(scored, key=lambda trial: (trial.status == "finished", trial.valid_mrr), default=None)
+        return max(scored, key=lambda trial: (trial.status == "finished", trial.valid_metric), default=None)
 
     def write(self, folder: Location) -> None:
         self.best = self.leader.trial if self.leader else None
         (folder / SWEEP).write_text(self.model_dump_json(indent=2))
-        rows = [trial.model_dump() | trial.settings for trial in self.trials]
+        judged = f"valid_{self.metric}"
+        rows = [trial.model_dump() | {judged: trial.valid_metric} | trial.settings for trial in self.trials]
         searched = dict.fromkeys(key for trial in self.trials for key in trial.settings)
-        keys = ("trial", "status", "valid_mrr", "epochs", "seconds", *searched, "error")
+        keys = ("trial", "status", judged, "valid_mrr", "epochs", "seconds", *searched, "error")
         with (folder / TABLE).writing() as path:
             write_local_file([pa.table({key: [row.get(key) for row in rows] for key in keys})], path)
 

@@ -16,18 +16,20 @@ from bigkge.cluster.own_models import ModelModule
 from bigkge.config import RESUMABLE, VERSION_1_SETTINGS, Config, Overrides, parse, with_paths
 from bigkge.data.dataset import Dataset, is_dataset
 from bigkge.errors import BigKGEError, UserError
+from bigkge.inference.metrics import METRIC_NAMES
 from bigkge.location import Location, ownership
 from bigkge.location.ownership import OWN_DATASET
 from bigkge.pipeline import train as pipeline
 from bigkge.pipeline.defaults import GraphSize
 from bigkge.pipeline.inputs import obtain_dataset, source_digest
+from bigkge.pipeline.run import Run
 from bigkge.pipeline.run_folder import read_metrics
 from bigkge.storage.locking import owning
 from bigkge.storage.manifest import MANIFEST
 from bigkge.tuning import best_run
 from bigkge.tuning.resources import TrialResources
 from bigkge.tuning.search import run_trials
-from bigkge.tuning.space import MODEL, SPACE, Space, SweepRequest, trial_config
+from bigkge.tuning.space import MODEL, SPACE, Metric, Space, SweepRequest, trial_config
 from bigkge.tuning.state import SWEEP, TABLE, SweepState, Trial, clear_run, discard_state
 from bigkge.tuning.trial import TrialSpec
 
@@ -118,11 +120,12 @@ class Sweep:
             model: {key: distribution_to_json(values) for key, values in ranges.items()}
             for model, ranges in space.ranges.items()
         }
-        state = state or SweepState(fingerprint=dataset.fingerprint, fixed=fixed)
+        state = state or SweepState(fingerprint=dataset.fingerprint, fixed=fixed, metric=request.tune.metric)
         if state.fingerprint != dataset.fingerprint:
             raise _other_data(folder)
-        for key in sorted(fixed | state.fixed, key=lambda key: key == SPACE):
-            if (was := state.fixed.get(key, "its default")) != (now := fixed.get(key, "its default")):
+        stored, asked = state.fixed | {"tune.metric": state.metric}, fixed | {"tune.metric": request.tune.metric}
+        for key in sorted(asked | stored, key=lambda key: key == SPACE):
+            if (was := stored.get(key, "its default")) != (now := asked.get(key, "its default")):
                 held = f"another {SPACE}" if key == SPACE else f"{key}={was}, not {now}"
                 raise UserError(f"{folder} holds a sweep with {held}; choose another `out`, or leave it as it was")
         state.source = digest
@@ -145,8 +148,11 @@ class Sweep:
             metrics = self._keep_as_best(leader)
         discard_state(leader.folder(self.folder))
         trials = [trial.model_dump(exclude={"curve"}) for trial in state.trials]
-        summary = {"best": leader.trial, "settings": leader.settings, "valid_mrr": leader.valid_mrr, "trials": trials}
-        return metrics | summary | {"out": str(self.folder)}
+        summary = {"best": leader.trial, "settings": leader.settings, "metric": state.metric, "trials": trials}
+        summary |= {"valid_mrr": leader.valid_mrr, "valid_metric": leader.valid_metric, "out": str(self.folder)}
+        if state.metric == "accuracy" and "split" in metrics:
+            summary["classification"] = Run(best).evaluate(metrics["split"], classify=True)
+        return metrics | summary
 
     def save(self) -> None:
         self.confirm()
@@ -154,7 +160,7 @@ class Sweep:
         for trial in (trial for trial in self.state.trials if trial.status != "running"):
             if trial.trial not in self._reported:
                 self._reported.add(trial.trial)
-                _log_trial(trial)
+                _log_trial(trial, self.state.metric)
             if trial.trial != self.state.best and trial.trial not in self._discarded:
                 self._discarded.add(trial.trial)
                 discard_state(trial.folder(self.folder))
@@ -164,7 +170,9 @@ class Sweep:
         overrides = self.request.base | settings | {"data": str(self.dataset.location)}
         config = trial_config(overrides, GraphSize.of(self.dataset))
         workers = (1 if config.pool else 0) if config.workers is None else config.workers
-        every = overrides.get("eval.every", max(1, config.train.epochs // VALIDATIONS))
+        # Validation keeps the best state by MRR, which need not classify best; so for accuracy it sees only the last.
+        validations = 1 if self.request.tune.metric == "accuracy" else VALIDATIONS
+        every = overrides.get("eval.every", max(1, config.train.epochs // validations))
         changes = {"workers": workers, "eval.every": every, "train.epochs": config.train.epochs}
         return overrides | changes, config.replace(changes)
 
@@ -184,7 +192,15 @@ class Sweep:
                 overrides |= {"out": str(trial.folder(self.folder)), "eval.split": "valid"}
                 overrides |= {"device": config.device, "threads": config.threads, "pool": config.pool}
                 bundles, module = resources.bundles(config), ModelModule.of(config.model.name)
-                return TrialSpec(trial.trial, overrides, config.train.epochs, bundles, resources.neighbours, module)
+                return TrialSpec(
+                    number=trial.trial,
+                    settings=overrides,
+                    epochs=config.train.epochs,
+                    metric=tune.metric,
+                    bundles=bundles,
+                    neighbours=resources.neighbours,
+                    module=module,
+                )
 
             log.info("%d trials of %s, %d at a time.", tune.trials, ", ".join(self.space.ranges), resources.parallel)
             self.save()
@@ -223,10 +239,10 @@ class Sweep:
         return metrics
 
 
-def _log_trial(trial: Trial) -> None:
+def _log_trial(trial: Trial, metric: Metric) -> None:
     settings = " ".join(f"{key}={value}" for key, value in trial.settings.items())
     if trial.status == "failed":
         log.warning("trial %d failed (%s): %s", trial.trial, settings, trial.error)
     else:
-        outcome = f"{trial.status} after {trial.epochs} epochs, valid MRR {trial.valid_mrr:.4f}"
+        outcome = f"{trial.status} after {trial.epochs} epochs, valid {METRIC_NAMES[metric]} {trial.valid_metric:.4f}"
         log.info("trial %d %s: %s", trial.trial, outcome, settings)

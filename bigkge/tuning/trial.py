@@ -19,7 +19,9 @@ from bigkge.errors import BigKGEError
 from bigkge.hardware import free_memory, keep_freed_memory
 from bigkge.location.s3 import StorageError
 from bigkge.pipeline import train as pipeline
+from bigkge.pipeline.run import Run
 from bigkge.training.driver import Observer
+from bigkge.tuning.space import Metric
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class TrialSpec:
     number: int
     settings: Overrides
     epochs: int
+    metric: Metric
     bundles: list[dict[str, float]]
     neighbours: int  # trials that share its node, itself included
     module: ModelModule | None
@@ -39,14 +42,19 @@ class _Abandoned(BaseException):
 
 
 class _Reporter(Observer):
-    """Reports each validation but the last to Ray Tune."""
+    """Reports each validation but the last to Ray Tune. A validation only ranks, so it has no accuracy to report."""
 
-    def __init__(self, epochs: int, report: Callable[[dict[str, Any]], None]) -> None:
-        self._epochs, self._report = epochs, report
+    def __init__(self, spec: TrialSpec, report: Callable[[dict[str, Any]], None]) -> None:
+        self._spec, self._report = spec, report
 
     def validated(self, epoch: int, metrics: dict[str, Any]) -> None:
-        if epoch < self._epochs:
-            self._report({"mrr": metrics["mrr"], "epochs": epoch, "progress": epoch / self._epochs})
+        spec = self._spec
+        if epoch < spec.epochs and spec.metric in metrics:
+            self._report(_figures(metrics, spec.metric) | {"epochs": epoch, "progress": epoch / spec.epochs})
+
+
+def _figures(metrics: dict[str, Any], metric: Metric) -> dict[str, Any]:
+    return {"valid_mrr": metrics["mrr"], "valid_metric": metrics[metric]}
 
 
 class TrialActor(tune.Trainable):
@@ -100,8 +108,11 @@ class TrialActor(tune.Trainable):
             if settings.get("memory") is None and (settings["workers"], settings["device"]) == (0, "cpu"):
                 held = psutil.Process().memory_info().rss
                 settings = settings | {"memory": held + (free_memory("cpu") - held) // spec.neighbours}
-            metrics = pipeline.train(settings, _Reporter(spec.epochs, self._report))
-            result = {"status": "finished", "mrr": metrics["mrr"], "epochs": metrics["epochs"]}
+            metrics = pipeline.train(settings, _Reporter(spec, self._report))
+            if spec.metric == "accuracy":
+                run = Run(settings["out"], device=settings["device"], memory=settings.get("memory"))
+                metrics = run.evaluate("valid", classify=True) | metrics
+            result = _figures(metrics, spec.metric) | {"status": "finished", "epochs": metrics["epochs"]}
         except _Abandoned:
             return
         except BaseException as error:  # whatever it is, `step` waits for a result

@@ -69,6 +69,7 @@ def test_a_key_on_the_command_line_is_fixed():
     [
         ("tune.trails=3", "did you mean tune.trials?"),
         ("tune.trials=0", "tune.trials=0 is not possible"),
+        ("tune.metric=f1", "'hits@10' or 'accuracy'"),
         ("tune.space=3", "must map config keys"),
         ("tune.space.train.rate=[1,", "not valid YAML"),
         ("tune.space.train.rat=[1,2]", "did you mean train.rate?"),

@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
@@ -13,7 +14,7 @@ import yaml
 
 import bigkge
 from bigkge.cli import train_script
-from bigkge.tuning.search import EpochShareASHA
+from bigkge.tuning.search import EpochShareASHA, kept_figures
 from bigkge.tuning.state import SweepState, Trial
 from tests.cluster.support import SMALL, arguments, epochs_of, has_an_epoch, signalled
 
@@ -115,6 +116,7 @@ def test_the_script_runs_a_config_with_a_tune_section_as_a_sweep(config, result,
     [
         ("train.epochs=5", "train.epochs=4, not 5"),
         ("tune.space.train.n3=[0,1]", "another tune.space"),
+        ("tune.metric=hits@1", "tune.metric=mrr, not hits@1"),
         ("", "other data"),
     ],
 )
@@ -144,6 +146,34 @@ def test_an_interrupted_sweep_resumes_its_trial_and_keeps_those_that_ended(graph
     assert (tmp_path / "trial-001/history.jsonl").read_text().splitlines()[0] == first_epoch
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["accuracy", "hits@10"])
+def test_a_sweep_can_judge_by_another_metric(graph, tmp_path, command, metric):
+    settings = SMALL | {"data": graph, "out": tmp_path, "train.epochs": 2, "tune.metric": metric}
+    outcome = command("tune", *arguments(settings), "tune.trials=2", "tune.parallel=1")
+    best, classify = bigkge.load(tmp_path / "best"), metric == "accuracy"
+    valid, test = (best.evaluate(split, classify=classify)[metric] for split in ("valid", "test"))
+    rows = csv.DictReader((tmp_path / "trials.csv").read_text().splitlines())
+    assert max(float(row[f"valid_{metric}"]) for row in rows if row["status"] == "finished") == pytest.approx(valid)
+    assert f"valid {metric} {valid:.4f}" in outcome.out.lower()
+    assert f"{test:.4f}" in outcome.out
+    assert f"best first, by {metric}" in Path(bigkge.report(tmp_path)).read_text().lower()
+
+
+def test_the_leader_is_the_best_by_the_metric_even_with_a_lower_mrr():
+    figures = enumerate([(0.4, 0.7), (0.3, 0.8)])
+    trials = [
+        Trial(trial=n, status="finished", valid_mrr=mrr, valid_metric=own, settings={}) for n, (mrr, own) in figures
+    ]
+    assert SweepState(fingerprint="", fixed={}, metric="hits@10", trials=trials).leader.trial == 1
+
+
+def test_a_running_trial_is_judged_on_the_state_that_it_keeps():
+    trial = Trial(trial=0, valid_mrr=0.4, valid_metric=0.6, settings={})
+    assert kept_figures(trial, {"valid_mrr": 0.3, "valid_metric": 0.9}) == (0.4, 0.6)
+    assert kept_figures(trial, {"valid_mrr": 0.5, "valid_metric": 0.5}) == (0.5, 0.5)
+
+
 def test_a_resumed_sweep_judges_new_trials_against_the_old():
     running = SimpleNamespace(trial_id="new", config={"spec": SimpleNamespace(number=1)})
     old = Trial(trial=0, status="finished", settings={}, curve=[(0.25, 0.4)])
@@ -153,7 +183,9 @@ def test_a_resumed_sweep_judges_new_trials_against_the_old():
             SweepState(fingerprint="", fixed={}, trials=[old, Trial(trial=1, settings={})]), 0.25, 1
         )
         scheduler.on_trial_add(None, running)
-        decisions.append(scheduler.on_trial_result(None, running, {"progress": 0.25, "mrr": mrr}))
+        decisions.append(
+            scheduler.on_trial_result(None, running, {"progress": 0.25, "valid_mrr": mrr, "valid_metric": mrr})
+        )
     assert decisions == ["STOP", "CONTINUE"]
 
 
