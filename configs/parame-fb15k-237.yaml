@@ -10,10 +10,10 @@ model:
 train:
   prior: false
   optimiser: adagrad
-  epochs: 60
+  epochs: 120
   negatives: 512
   rate: 0.3
   relation_rate: 0.012
   schedule: linear
 eval:
-  every: 10
+  every: 20
