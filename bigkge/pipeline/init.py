@@ -27,6 +27,7 @@ FREE_MODEL_KEYS = (
     "neighbours",
     "dropout",
     "input_dropout",
+    "residual",
 )
 TRIPLES_AT_ONCE = 1 << 16
 VECTOR_FILE_BYTES = 150 * 10**6  # a batch of the file as text and as numbers, the names being matched, the sample

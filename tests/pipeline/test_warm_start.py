@@ -91,6 +91,12 @@ def test_the_same_call_resumes_a_grown_run_that_has_moved(train, tmp_path):
         train(init=train(seed=1), out=moved)
 
 
+def test_a_second_stage_may_have_another_residual_than_the_run_that_it_starts_from(train):
+    earlier = train({"model.name": "gcrot3de", "train.epochs": 0})
+    later = train({"model.name": "gcrot3de", "train.epochs": 0, "init": earlier, "model.residual": 0.5})
+    assert bigkge.load(later).config["model"]["residual"] == 0.5
+
+
 def test_another_model_or_other_rules_are_refused(train, graph, tmp_path):
     earlier = train({"model.name": "pairre"})
     for change, message in (
